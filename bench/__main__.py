@@ -1,0 +1,90 @@
+"""Times buildtc beside its peers on any ONNX files. Exits with 1 if buildtc could not be measured.
+
+The targets are those set for MobileNetV2 in float32. Missing one does not change the exit status.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import builds, report, runs
+from bench.processes import Failure
+from bench.rounds import OURS
+from bench.subject import prepare
+from bench.workspace import compile_bytecode
+
+# Each benchmark, and its default number of rounds: few where a peer takes seconds.
+BENCHMARKS = {
+    "cold": (builds.cold, 3),
+    "noop": (builds.nothing_changed, 30),
+    "weights": (builds.weights_changed, 3),
+    "inference": (runs.inference, 30),
+    "load": (runs.first_result, 10),
+}
+
+
+def benchmark_names(text: str) -> list[str]:
+    names = text.split(",")
+    if not set(names) <= set(BENCHMARKS):
+        raise argparse.ArgumentTypeError(f"choose from {','.join(BENCHMARKS)}")
+    return names
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def dimension(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError("write NAME=SIZE, such as batch=1")
+    return name, count(size)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("models", nargs="+", type=Path, metavar="MODEL.onnx")
+    add("--only", type=benchmark_names, default=list(BENCHMARKS), help=f"some of {','.join(BENCHMARKS)}")
+    add("--rounds", type=count, metavar="N", help="turns for each contestant (default: 3 to 30, by row)")
+    add("--json", type=Path, metavar="FILE", help="also write every sample to this file")
+    add("--dim", type=dimension, action="append", default=[], metavar="NAME=SIZE", help="bind a dimension")
+    add("--cpu", help="what buildtc, IREE and TVM compile for (ONNX Runtime and OpenVINO use the host)")
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_arguments()
+    setting = report.setting(args.cpu)
+    print(", ".join(f"{key}: {value}" for key, value in setting.items()), flush=True)
+    compile_bytecode()
+
+    status = 0
+    records = []
+    for path in args.models:
+        print(f"\n{path}", flush=True)
+        with tempfile.TemporaryDirectory(prefix="buildtc-bench-") as scratch:
+            try:
+                subject = prepare(path, dict(args.dim), args.cpu, Path(scratch))
+            except Failure as failure:
+                print(f"{path}: {failure}", file=sys.stderr)
+                status = 1
+                continue
+            for name in args.only:
+                benchmark, default_rounds = BENCHMARKS[name]
+                for row in benchmark(subject, args.rounds or default_rounds):
+                    print(report.render(row), flush=True)
+                    records.append({"model": str(path), **report.record(row)})
+                    if OURS in row.results.failures:
+                        status = 1
+    if args.json:
+        args.json.write_text(json.dumps({"setting": setting, "rows": records}, indent=1) + "\n")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,97 @@
+"""The rows that time a built model. Each engine has its own process, and only one of them runs at a time."""
+
+import pickle
+import signal
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from bench.engine import ENGINES, Arrays
+from bench.processes import ENVIRONMENT, PYTHON, Command, exited, run
+from bench.report import Row, Target
+from bench.rounds import OURS, interleave
+from bench.subject import Subject
+from bench.workspace import Workspace
+
+REFERENCE = "ONNX Runtime"
+
+
+def _command(mode: str, subject: Subject, workspace: Workspace, engine: str) -> Command:
+    model = workspace.first_build.artifact if engine == OURS else subject.model
+    return [*PYTHON, Path(__file__).with_name("engine.py"), mode, engine, model, subject.feeds]
+
+
+class Server:
+    """A loaded engine. It is stopped between its turns, so its spinning threads never slow a rival."""
+
+    def __init__(self, command: Callable[[], Command], threads: int, folder: Path) -> None:
+        self._outputs, self._log = folder / "outputs.pickle", folder / "log"
+        self._command, self._threads = command, threads
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def burst(self) -> float:
+        """The median seconds of one call. The first burst starts the process."""
+        process = self._process = self._process or self._start()
+        assert process.stdin and process.stdout
+        process.send_signal(signal.SIGCONT)
+        with suppress(BrokenPipeError):  # the empty reply reports it
+            process.stdin.write(b"\n")
+        reply = process.stdout.readline()
+        if not reply:
+            raise exited(process.wait(), self._log.read_bytes())
+        process.send_signal(signal.SIGSTOP)
+        return float(reply)
+
+    def outputs(self) -> Arrays:
+        return dict(pickle.loads(self._outputs.read_bytes()))
+
+    def close(self) -> None:
+        if self._process:
+            with self._process:
+                self._process.kill()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        command: Command = [*self._command(), str(self._threads), self._outputs]
+        pipe = subprocess.PIPE
+        with self._log.open("wb") as log:
+            return subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=log, env=ENVIRONMENT)
+
+
+def _relative_error(outputs: Arrays, reference: Arrays) -> float:
+    """The L2 norm of the error over that of the reference, for the worst output."""
+    errors = []
+    for name, array in reference.items():
+        expected = array.astype(np.float64)
+        errors.append(np.linalg.norm(outputs[name] - expected) / (np.linalg.norm(expected) or 1))
+    return float(np.max(errors))
+
+
+def inference(subject: Subject, rounds: int) -> Iterator[Row]:
+    command = partial(_command, "serve", subject, Workspace(subject))
+    for threads, label in ((1, "1 thread"), (2, "2 threads")):
+        servers = {name: Server(partial(command, name), threads, subject.new_folder()) for name in ENGINES}
+        with ExitStack() as stack:
+            turns = {name: stack.enter_context(closing(server)).burst for name, server in servers.items()}
+            results = interleave(turns, rounds, warm_up=1)
+        errors = {
+            name: _relative_error(servers[name].outputs(), servers[REFERENCE].outputs())
+            for name in results.samples
+            if name != REFERENCE and REFERENCE in results.samples
+        }
+        yield Row(f"One inference, {label}", results, Target(1), errors=errors)
+
+
+def first_result(subject: Subject, rounds: int) -> Iterator[Row]:
+    workspace = Workspace(subject)
+
+    def turn(engine: str) -> tuple[float, float]:
+        *_, seconds, added_bytes = run(_command("first", subject, workspace, engine)).stdout.split()
+        return float(seconds), float(added_bytes)
+
+    results = interleave({name: partial(turn, name) for name in (OURS, REFERENCE)}, rounds, warm_up=1)
+    yield Row("Import, load and first result", results.map(lambda sample: sample[0]), Target(3))
+    yield Row("Peak memory added by those", results.map(lambda sample: sample[1]), Target(2), unit="bytes")

@@ -1,0 +1,53 @@
+"""A throwaway buildtc workspace with one model and its own empty cache, built as a user would build it."""
+
+import json
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from bench.processes import PYTHON, Command, Failure, console_script, run
+from bench.subject import Subject
+
+LABEL = "//:model"
+
+
+@dataclass(frozen=True)
+class Build:
+    seconds: float  # of the whole process
+    ran: dict[str, int]  # how many actions ran, for each stage that ran any
+    artifact: Path
+    digest: str
+
+
+class Workspace:
+    def __init__(self, subject: Subject) -> None:
+        self._root = subject.new_folder()
+        self._cache = subject.new_folder()
+        self.model = self._root / "model.onnx"
+        shutil.copyfile(subject.model, self.model)
+        cpu = f", cpu = {json.dumps(subject.cpu)}" if subject.cpu else ""
+        (self._root / "buildtc.toml").touch()
+        (self._root / "BUILD").write_text(
+            f'cpu_target(name = "cpu"{cpu})\nmodel(name = "model", src = "model.onnx", targets = [":cpu"])\n'
+        )
+
+    @cached_property
+    def first_build(self) -> Build:
+        """The cold build, made when it is first asked for."""
+        return self.build()
+
+    def build(self) -> Build:
+        command: Command = [console_script("buildtc"), "build", LABEL, "--json"]
+        finished = run(command, self._root, BUILDTC_CACHE=str(self._cache))
+        summary = json.loads(finished.stdout)
+        ran = {stage: counts["run"] for stage, counts in summary["actions"].items() if counts["run"]}
+        output = summary["outputs"][LABEL]
+        return Build(finished.seconds, ran, self._root / output["path"], output["digest"])
+
+
+def compile_bytecode() -> None:
+    """Gives a checkout the bytecode that an installed wheel has. The rows report a missing buildtc."""
+    with suppress(Failure):
+        run([*PYTHON, "-c", "import buildtc, compileall; compileall.compile_dir(buildtc.__path__[0])"])
