@@ -1,0 +1,1 @@
+"""Bazel for model kernels. Programs that run a built model import `buildtc.runtime`."""

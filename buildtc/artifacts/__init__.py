@@ -1,0 +1,1 @@
+"""The formats that the compiler writes and the loader reads."""

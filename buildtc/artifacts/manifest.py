@@ -1,0 +1,55 @@
+"""manifest.msgpack: an artifact's targets and files. Its SHA-256 names the artifact."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import msgpack
+
+from buildtc.artifacts.blobs import Blob, checksum
+from buildtc.errors import ArtifactError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+FORMAT = 1
+MANIFEST = "manifest.msgpack"
+GRAPH = "graph.json"
+METADATA = "metadata.json"
+WEIGHTS = "weights.bin"
+
+
+def library_name(mod_name: str) -> str:
+    return f"lib{mod_name}.so"
+
+
+class Manifest:
+    """Each target has a `name`, a `kind`, a `triple` and the CPU `features` that it needs.
+    `files` goes by path within the artifact."""
+
+    def __init__(self, mod_name: str, targets: Sequence[Mapping[str, Any]], files: Mapping[str, Blob]) -> None:
+        self.mod_name, self.targets, self.files = mod_name, targets, files
+
+    def encode(self) -> bytes:
+        files = {path: blob._asdict() for path, blob in sorted(self.files.items())}
+        record = {"format": FORMAT, "mod_name": self.mod_name, "targets": self.targets, "files": files}
+        return bytes(msgpack.packb({**record, "checksum": checksum(msgpack.packb(record))}))
+
+    @staticmethod
+    def decode(content: bytes | memoryview) -> Manifest:
+        """Raises ValueError if any byte is not as it was written."""
+        try:
+            record = msgpack.unpackb(content)
+            if record["format"] > FORMAT:
+                raise ArtifactError(
+                    f"the artifact has format {record['format']}, and this loader reads up to {FORMAT}. "
+                    "Upgrade buildtc."
+                )
+            files = {path: Blob(**fields) for path, fields in record["files"].items()}
+            manifest = Manifest(record["mod_name"], record["targets"], files)
+        except (KeyError, TypeError, AttributeError, msgpack.UnpackException) as error:
+            raise ValueError(error) from error
+        if manifest.encode() != content:
+            raise ValueError("the checksum does not match")
+        return manifest

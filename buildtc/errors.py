@@ -1,0 +1,34 @@
+"""The errors that users see. Each message gives the place, the cause and the fix."""
+
+
+class BuildtcError(Exception):
+    """Something the user can put right. The command line prints it without a traceback."""
+
+
+class UsageError(BuildtcError, ValueError):
+    """A wrong call: a malformed label, a bad option, an input that the model does not take."""
+
+
+class ArtifactError(BuildtcError):
+    """An artifact is missing, is damaged, or cannot run on this machine."""
+
+
+def suggestion(name: str, known: list[str], noun: str) -> str:
+    """The sentence that follows "no such name": the nearest known name, or else the first few."""
+    import difflib
+
+    if close := difflib.get_close_matches(name, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    if not known:
+        return f"There are no {noun}."
+    return f"The {noun} are: {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."
+
+
+def describe(error: BaseException) -> str:
+    """One message for our own errors, and for those of the machine. It is valid UTF-8, whatever paths it quotes."""
+    message = str(error)
+    if isinstance(error, MemoryError):
+        message = "out of memory. Use a smaller model, or a smaller -j."
+    elif isinstance(error, OSError) and error.filename:
+        message = f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space."
+    return message.encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""From an ONNX file to kernel specs, a memory plan and a weight recipe."""

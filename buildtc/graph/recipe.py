@@ -1,0 +1,87 @@
+"""The weight recipe: how to make weights.bin from the values in the file. Planning writes it without seeing
+them, so new values need only `pack` again."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from buildtc.graph.evaluate import Array, evaluate, read
+from buildtc.graph.structure import Stored
+from buildtc.graph.views import Shape
+from buildtc.kernels.nest import Access, Axis, Nest, volume
+
+
+@dataclass(frozen=True)
+class Derived:
+    shape: Shape
+    nests: tuple[Nest, ...]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The elements of `access` in the order of `axes`, seen as [outer, depth, columns], and stored as
+    [outer, columns / block, depth, block]. A kernel then reads each block from start to end."""
+
+    access: Access
+    axes: tuple[Axis, ...]
+    depth: int = 1
+    columns: int = 1
+    block: int = 1
+
+    @property
+    def shape(self) -> Shape:
+        outer = volume(self.axes) // (self.depth * self.columns)
+        return outer, -(-self.columns // self.block), self.depth, self.block
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tensors: tuple[tuple[int, Stored | Derived], ...]  # Each after those that it is derived from.
+    entries: tuple[tuple[int, Packing], ...]  # With their byte offsets.
+    size: int
+
+
+CLASSES = (Derived, Packing, Recipe, Stored)
+
+
+def pack(recipe: Recipe, weight: Callable[[int], memoryview]) -> memoryview:
+    """`weight(n)` starts with the bytes of weight `n`. Only a few derived tensors are in memory at once."""
+    packed = np.zeros(recipe.size, np.uint8)
+    entries = defaultdict(list)
+    for offset, packing in recipe.entries:
+        entries[packing.access.tensor].append((offset, packing))
+    readers = Counter(source for _, tensor in recipe.tensors for source in _sources(tensor))
+    arrays: dict[int, Array] = {}
+    for number, tensor in recipe.tensors:
+        if isinstance(tensor, Derived):
+            arrays[number] = evaluate(tensor.nests, tensor.shape, "float32", arrays)
+        else:
+            content = tensor.content if isinstance(tensor.content, bytes) else weight(tensor.content)
+            arrays[number] = np.frombuffer(content, tensor.dtype, prod(tensor.shape)).reshape(tensor.shape)
+        for offset, packing in entries[number]:
+            _write(packing, arrays[number], np.ndarray(packing.shape, np.float32, packed.data, offset))
+        readers.subtract(_sources(tensor))
+        for done in (number, *_sources(tensor)):
+            if not readers[done]:
+                del arrays[done]
+    return packed.data
+
+
+def _sources(tensor: Stored | Derived) -> set[int]:
+    nests = tensor.nests if isinstance(tensor, Derived) else ()
+    return {access.tensor for nest in nests for access in nest.reads()}
+
+
+def _write(packing: Packing, source: Array, target: Array) -> None:
+    values = read(source, packing.access.index, packing.axes).reshape(-1, packing.depth, packing.columns)
+    blocks, left_over = divmod(packing.columns, packing.block)
+    if blocks:
+        split = (len(values), packing.depth, blocks, packing.block)
+        target[:, :blocks] = values[..., : blocks * packing.block].reshape(split).transpose(0, 2, 1, 3)
+    if left_over:
+        target[:, blocks, :, :left_over] = values[..., -left_over:]

@@ -1,0 +1,82 @@
+"""Turns a node into the spec of a CPU kernel and the list of its operands, with its weights packed for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from buildtc.artifacts.expressions import dot
+from buildtc.graph.layout import Layout
+from buildtc.graph.primitives import Graph, Node
+from buildtc.graph.recipe import Packing
+from buildtc.graph.views import row_major, whole
+from buildtc.kernels.axes import in_memory_order, merged
+from buildtc.kernels.cpu.tiling import Machine, Scheduled, schedule
+from buildtc.kernels.nest import Access, Nest, axes_of, indices, volume
+
+Operand = int | Packing  # A tensor that exists at run time, or an entry of weights.bin.
+
+_PACKED = -1  # Stands for the packed weights among a node's tensors.
+
+
+@dataclass(frozen=True)
+class Launch:
+    node: Node
+    spec: tuple[Scheduled, ...]
+    operands: tuple[Operand, ...]  # The result first.
+
+
+def launch(graph: Graph, layout: Layout, node: Node, machine: Machine) -> Launch:
+    numbers = {node.output: 0}
+    packed: dict[int, Operand] = {}
+
+    def numbered(access: Access) -> Access:
+        return Access(numbers.setdefault(access.tensor, len(numbers)), access.index)
+
+    spec = []
+    for logical in node.nests:
+        nest = in_memory_order(logical.map_accesses(lambda a: Access(a.tensor, (layout.offset(a),))))
+        factors = logical.reduction.factors if logical.reduction else ()
+        if len(factors) == 2 and graph.is_constant(factors[1].tensor):
+            nest, packing = _in_reading_order(nest, factors[1])
+            scheduled, packed[_PACKED] = _blocked(schedule(merged(nest).map_accesses(numbered), machine), packing)
+        else:
+            scheduled = schedule(merged(nest).map_accesses(numbered), machine)
+        spec.append(scheduled)
+    return Launch(node, tuple(spec), tuple(packed.get(tensor) or _as_it_is(graph, tensor) for tensor in numbers))
+
+
+def _as_it_is(graph: Graph, tensor: int) -> Operand:
+    shape = graph.tensors[tensor].shape
+    return Packing(Access(tensor, whole(shape)), axes_of(shape)) if graph.is_constant(tensor) else tensor
+
+
+def _with_weights(nest: Nest, weights: Access) -> Nest:
+    assert nest.reduction
+    return nest.with_reduction(replace(nest.reduction, factors=(nest.reduction.factors[0], weights)))
+
+
+def _in_reading_order(nest: Nest, weights: Access) -> tuple[Nest, Packing]:
+    """Store the weights by outer axis, then reduced axis, then the axis that vectors run along."""
+    assert nest.reduction
+    outer, columns = ([axis for axis in axes if weights.uses(axis)] for axes in (nest.axes[:-1], nest.axes[-1:]))
+    axes = (*outer, *nest.reduction.axes, *columns)
+    offset = dot(indices(axes), row_major([axis.extent for axis in axes]))
+    return _with_weights(nest, Access(_PACKED, (offset,))), Packing(weights, axes)
+
+
+def _blocked(scheduled: Scheduled, packing: Packing) -> tuple[Scheduled, Packing]:
+    """Cut the weights into blocks as wide as the tile."""
+    nest = scheduled.nest
+    assert nest.reduction
+    weights, columns = nest.reduction.factors[1], nest.axes[-1]
+    if weights.offset.stride(columns.name) != 1:
+        return scheduled, packing
+    depth, block = (
+        volume(nest.reduction.axes),
+        min(scheduled.tiling.tile[-1], 1 << (columns.extent - 1).bit_length()),
+    )
+    packing = replace(packing, depth=depth, columns=columns.extent, block=block)
+    row = (weights.offset - columns.index) // columns.extent
+    index = (row // depth, columns.index // block, row % depth, columns.index % block)
+    nest = _with_weights(nest, Access(weights.tensor, (dot(index, row_major(packing.shape)),)))
+    return replace(scheduled, nest=nest), packing

@@ -1,0 +1,56 @@
+"""Puts the axes of a nest with flat offsets into a canonical form: in memory order, and as few as possible.
+
+A 1x1 convolution thereby becomes a plain matrix product, and equal layers become equal specs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from buildtc.artifacts.expressions import ZERO, Expr
+from buildtc.kernels.nest import Axis, Nest, axes_of
+
+
+def in_memory_order(nest: Nest) -> Nest:
+    """Drop axes of one element. Sort the output's by the store, and the reduced ones by the first factor."""
+    nest = replace(nest, axes=_by_stride(nest.axes, nest.store.offset))
+    if reduction := nest.reduction:
+        if len(reduction.factors) == 2:  # Groups and batches go outside the rows that share their weights.
+            outer = sorted(nest.axes[:-1], key=lambda axis: not reduction.factors[1].uses(axis))
+            nest = replace(nest, axes=(*outer, *nest.axes[-1:]))
+        reduced = _by_stride(reduction.axes, reduction.factors[0].offset)
+        return nest.with_reduction(replace(reduction, axes=reduced))
+    return nest
+
+
+def _by_stride(axes: Sequence[Axis], offset: Expr) -> tuple[Axis, ...]:
+    """The axes of more than one element, from the longest stride to the shortest."""
+    return tuple(sorted((a for a in axes if a.extent > 1), key=lambda a: -abs(offset.stride(a.name) or 0)))
+
+
+def merged(nest: Nest) -> Nest:
+    """Join neighbouring axes that every access walks as one, and name the axes by position."""
+    reduction = nest.reduction
+    offsets = [access.offset for access in (nest.store, *nest.reads())]
+    offsets += [guard.value for guard in reduction.guards] if reduction else []
+    axes, values = _merge(nest.axes, offsets, "i")
+    reduced, reduced_values = _merge(reduction.axes if reduction else (), offsets, "r")
+    nest = replace(nest.substitute(values | reduced_values), axes=axes)
+    return nest.with_reduction(replace(nest.reduction, axes=reduced)) if nest.reduction else nest
+
+
+def _merge(axes: Sequence[Axis], offsets: list[Expr], prefix: str) -> tuple[tuple[Axis, ...], dict[str, Expr]]:
+    def continues(outer: Axis, inner: Axis, offset: Expr) -> bool:
+        stride = offset.stride(inner.name)
+        return stride is not None and offset.stride(outer.name) == stride * inner.extent
+
+    runs: list[Axis] = []  # Each run goes by the name of its innermost axis.
+    for position, axis in enumerate(axes):
+        if position and all(continues(axes[position - 1], axis, offset) for offset in offsets):
+            runs[-1] = Axis(axis.name, runs[-1].extent * axis.extent)
+        else:
+            runs.append(axis)
+    result = axes_of([run.extent for run in runs], prefix)
+    values = {axis.name: ZERO for axis in axes}
+    return result, values | {run.name: axis.index for run, axis in zip(runs, result, strict=True)}

@@ -1,0 +1,1 @@
+"""The CPU schedule: `tiling` makes the choices, and `loops` and `tile` emit them."""

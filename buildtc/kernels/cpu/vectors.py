@@ -1,0 +1,36 @@
+"""Moves a vector to or from any pattern of offsets, by the cheapest means, touching nothing out of range."""
+
+from __future__ import annotations
+
+from buildtc.artifacts.expressions import ZERO, Expr, as_expr
+from buildtc.kernels.ir import Builder, Var
+
+LANE = "lane"  # The symbol by which an offset differs from lane to lane.
+
+
+def load(ir: Builder, operand: int, offset: Expr, lanes: int, active: int, fill: float) -> Var:
+    """The lanes from `active` on hold `fill` if the offsets are adjacent, and otherwise anything."""
+    stride = offset.stride(LANE)
+    if stride == 0 and active > 1:
+        return ir.shuffle(ir.load(operand, offset), [0] * lanes)
+    if stride in (0, 1):
+        return ir.load(operand, offset.substitute({LANE: ZERO}), lanes, active, fill)
+    offsets = _each_lane(offset, active)
+    first, last = min(offsets), max(offsets)
+    span = last.constant - first.constant + 1
+    if span <= 2 * lanes and all(other.terms == first.terms for other in offsets):
+        nearby = ir.load(operand, first, lanes if span <= lanes else 2 * lanes, span)
+        return ir.shuffle(nearby, [other.constant - first.constant for other in offsets] + [0] * (lanes - active))
+    return ir.join([ir.load(operand, other) for other in offsets], lanes, fill)
+
+
+def store(ir: Builder, operand: int, offset: Expr, value: Var, active: int) -> None:
+    if active == 1 or offset.stride(LANE) == 1:
+        ir.store(operand, offset.substitute({LANE: ZERO}), value, active)
+        return
+    for lane, place in enumerate(_each_lane(offset, active)):
+        ir.store(operand, place, ir.shuffle(value, [lane]), 1)
+
+
+def _each_lane(offset: Expr, active: int) -> list[Expr]:
+    return [offset.substitute({LANE: as_expr(lane)}) for lane in range(active)]

@@ -1,0 +1,177 @@
+"""The kernel IR: structured loops over typed vector variables, which a back end prints one to one.
+
+Schedules do all the vectorising and unrolling. Extents, offsets and conditions are shape expressions.
+Nothing here is particular to CPUs: a `Loop` that is `shared` is a share per thread there, and a grid on
+a GPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+
+from buildtc.artifacts.expressions import ZERO, Expr, as_expr, symbol
+from buildtc.kernels.nest import Guard
+
+
+@dataclass(frozen=True, eq=False)
+class Var:
+    """A mutable vector, visible in the block that first sets it. One lane is a scalar."""
+
+    number: int
+    lanes: int
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Compute:
+    """`target = op(*args)`, where a number stands for that value in every lane.
+
+    Lane by lane: copy, add, sub, mul, div, sqrt, abs; fma(a, b, c) = a*b + c; max and min, which keep
+    NaN; pick(a, b, x, y) = x if a < b else y; pow2(n) = 2**n for a whole n in -126..127.
+    Across lanes: join makes a vector of scalars; reduce_add, reduce_max and reduce_min make a scalar.
+    """
+
+    target: Var
+    op: str
+    args: tuple[Var | float, ...]
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Lane `i` of the target is lane `picks[i]` of the source."""
+
+    target: Var
+    source: Var
+    picks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Load:
+    """Read `active` adjacent elements, and touch no others. The lanes after them hold `fill`."""
+
+    target: Var
+    operand: int
+    offset: Expr
+    active: int
+    fill: float
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write the first `active` lanes to adjacent elements."""
+
+    operand: int
+    offset: Expr
+    value: Var
+    active: int
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint that an element will be read later. It may lie outside the operand."""
+
+    operand: int
+    offset: Expr
+
+
+@dataclass(frozen=True)
+class Let:
+    name: str
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Run the body for `name` in `range(extent)`. The rounds of a shared loop are divided among threads."""
+
+    name: str
+    extent: Expr
+    shared: bool
+    body: list[Statement]
+
+
+@dataclass(frozen=True)
+class If:
+    guards: tuple[Guard, ...]
+    body: list[Statement]
+
+
+Statement = Compute | Shuffle | Load | Store | Prefetch | Let | Loop | If
+
+
+class Builder:
+    """Collects statements, so that a schedule reads like the loop nest that it emits."""
+
+    def __init__(self) -> None:
+        self.body: list[Statement] = []
+        self._numbers = count()
+
+    @contextmanager
+    def loop(self, extent: Expr | int, shared: bool = False) -> Iterator[Expr]:
+        extent = as_expr(extent)
+        if extent == as_expr(1) and not shared:
+            yield ZERO
+            return
+        name = f"n{next(self._numbers)}"
+        with self._inside(Loop(name, extent, shared, [])):
+            yield symbol(name, extent.high)
+
+    @contextmanager
+    def when(self, *guards: Guard) -> Iterator[None]:
+        if undecided := tuple(guard for guard in guards if not guard.always):
+            with self._inside(If(undecided, [])):
+                yield
+        else:
+            yield
+
+    def let(self, value: Expr, limit: int) -> Expr:
+        """Name a value that the caller knows to lie in `range(limit)`."""
+        name = f"n{next(self._numbers)}"
+        self.body.append(Let(name, value))
+        return symbol(name, limit)
+
+    def constant(self, value: float, lanes: int) -> Var:
+        return self._compute(lanes, "copy", (value,))
+
+    def compute(self, op: str, *args: Var | float) -> Var:
+        return self._compute(next(arg.lanes for arg in args if isinstance(arg, Var)), op, args)
+
+    def update(self, target: Var, op: str, *args: Var | float) -> None:
+        self.body.append(Compute(target, op, args))
+
+    def join(self, scalars: Sequence[Var], lanes: int, fill: float) -> Var:
+        return self._compute(lanes, "join", (*scalars, *[fill] * (lanes - len(scalars))))
+
+    def reduce(self, combine: str, value: Var) -> Var:
+        return self._compute(1, f"reduce_{combine}", (value,))
+
+    def shuffle(self, source: Var, picks: Sequence[int]) -> Var:
+        target = Var(next(self._numbers), len(picks))
+        self.body.append(Shuffle(target, source, tuple(picks)))
+        return target
+
+    def load(self, operand: int, offset: Expr, lanes: int = 1, active: int = 1, fill: float = 0.0) -> Var:
+        target = Var(next(self._numbers), lanes)
+        self.body.append(Load(target, operand, offset, active, fill))
+        return target
+
+    def store(self, operand: int, offset: Expr, value: Var, active: int) -> None:
+        self.body.append(Store(operand, offset, value, active))
+
+    def prefetch(self, operand: int, offset: Expr) -> None:
+        self.body.append(Prefetch(operand, offset))
+
+    def _compute(self, lanes: int, op: str, args: tuple[Var | float, ...]) -> Var:
+        target = Var(next(self._numbers), lanes)
+        self.body.append(Compute(target, op, args))
+        return target
+
+    @contextmanager
+    def _inside(self, block: Loop | If) -> Iterator[None]:
+        outer, self.body = self.body, block.body
+        yield
+        outer.append(block)
+        self.body = outer

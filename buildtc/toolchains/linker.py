@@ -1,0 +1,30 @@
+"""Links object files into a shared library, with the LLD that ships in the ziglang package."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import ziglang
+
+from buildtc.errors import BuildtcError
+
+
+def link_library(objects: Iterable[bytes | memoryview]) -> bytes:
+    """The bytes depend on the objects and their order alone. The C library's symbols are left to the loader."""
+    with tempfile.TemporaryDirectory(prefix="buildtc-link-") as scratch:
+        folder = Path(scratch)
+        names = []
+        for number, content in enumerate(objects):
+            names.append(f"{number}.o")
+            (folder / names[-1]).write_bytes(content)
+        (folder / "objects").write_text("\n".join(names))
+        zig = Path(ziglang.__file__).with_name("zig")
+        flags = ["-shared", "-Bsymbolic", "--threads=1", "-z", "now", "-z", "noexecstack"]
+        command = [str(zig), "ld.lld", *flags, "-o", "library.so", "@objects"]
+        result = subprocess.run(command, cwd=folder, env={}, capture_output=True, text=True)
+        if result.returncode:
+            raise BuildtcError(f"the linker failed with status {result.returncode}:\n{result.stderr.strip()}")
+        return (folder / "library.so").read_bytes()
