@@ -1,0 +1,76 @@
+"""The workspace: the nearest folder with a buildtc.toml, and the settings in that file."""
+
+from __future__ import annotations
+
+import os
+
+from buildtc.errors import BuildtcError, UsageError, suggestion
+
+SETTINGS_FILE = "buildtc.toml"
+_SETTINGS = ["cache.dir", "genrule.python"]
+
+
+def find_root(folder: str) -> str | None:
+    while not os.path.isfile(os.path.join(folder, SETTINGS_FILE)):
+        if folder == (folder := os.path.dirname(folder)):
+            return None
+    return folder
+
+
+def read_text(root: str, path: str) -> str:
+    try:
+        with open(os.path.join(root, path), encoding="utf-8-sig") as file:
+            return file.read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BuildtcError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def default_cache() -> str:
+    """Where the cache is when no setting moves it."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.abspath(os.environ.get("BUILDTC_CACHE") or os.path.join(home, "buildtc"))
+
+
+class Workspace:
+    """The workspace around the current folder."""
+
+    def __init__(self) -> None:
+        folder = os.getcwd()
+        root = find_root(folder)
+        if root is None:
+            raise UsageError(
+                f"{folder} is not in a workspace: there is no {SETTINGS_FILE} here or above. "
+                f"Run `buildtc init MODEL.onnx`, or create an empty {SETTINGS_FILE}."
+            )
+        self.root = root
+        self.current_package = folder[len(root) :].lstrip("/")
+        settings = _read_settings(root)
+        self.cache = default_cache()
+        if "cache.dir" in settings and not os.environ.get("BUILDTC_CACHE"):
+            self.cache = self.path(os.path.expanduser(settings["cache.dir"]))
+        self.python = settings.get("genrule.python")
+
+    def path(self, *parts: str) -> str:
+        return os.path.normpath(os.path.join(self.root, *parts))
+
+
+def _read_settings(root: str) -> dict[str, str]:
+    text = read_text(root, SETTINGS_FILE)
+    if all(line.lstrip()[:1] in ("", "#") for line in text.split("\n")):
+        return {}  # Importing the parser would be a fifth of a build with nothing to do.
+    import tomllib
+
+    try:
+        document = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BuildtcError(f"{SETTINGS_FILE}: this is not valid TOML: {error}.") from None
+    settings: dict[str, str] = {}
+    for table, entries in document.items():
+        settings |= {f"{table}.{k}": v for k, v in entries.items()} if isinstance(entries, dict) else {table: entries}
+    for name, value in settings.items():
+        if name not in _SETTINGS:
+            raise BuildtcError(f"{SETTINGS_FILE}: unknown setting {name!r}. {suggestion(name, _SETTINGS, 'settings')}")
+        if not isinstance(value, str) or not value or "\0" in value:
+            raise BuildtcError(f"{SETTINGS_FILE}: {name} is {value!r}. Give it a path, in quotes.")
+    return settings
