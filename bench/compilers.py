@@ -15,9 +15,7 @@ def iree(model: Path, cpu: str | None) -> float:
     ]
     with TemporaryDirectory() as folder:
         imported = run([console_script("iree-import-onnx"), model, "-o", "model.mlir"], Path(folder))
-        compiled = run(
-            [console_script("iree-compile"), "model.mlir", *options, "-o", "model.vmfb"], Path(folder)
-        )
+        compiled = run([console_script("iree-compile"), "model.mlir", *options, "-o", "model.vmfb"], Path(folder))
     return imported.seconds + compiled.seconds
 
 

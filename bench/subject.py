@@ -66,9 +66,7 @@ def _feed(value: onnx.ValueInfoProto, random: np.random.Generator) -> NDArray[An
 def write_retrained(source: Path, destination: Path, random: np.random.Generator) -> None:
     """Writes the same graph with each weight scaled by its own random factor near 1."""
     model = onnx.load(source)
-    constants = [
-        field.t for node in model.graph.node if node.op_type == "Constant" for field in node.attribute
-    ]
+    constants = [field.t for node in model.graph.node if node.op_type == "Constant" for field in node.attribute]
     weights = [
         tensor
         for tensor in (*model.graph.initializer, *constants)

@@ -31,9 +31,7 @@ def read_photo(path: Path) -> NDArray[np.float32]:
     photo = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
     width, height = (side * SHORT_SIDE // min(photo.size) for side in photo.size)
     left, top = round((width - CROP) / 2), round((height - CROP) / 2)
-    centre = photo.resize((width, height), Image.Resampling.BICUBIC).crop(
-        (left, top, left + CROP, top + CROP)
-    )
+    centre = photo.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + CROP, top + CROP))
     pixels = (np.asarray(centre, np.float32) / 255 - MEAN) / DEVIATION
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[np.newaxis], np.float32)
 

@@ -1,0 +1,1 @@
+"""What builds remember: blobs by their content, and small records by key."""

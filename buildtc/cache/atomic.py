@@ -1,0 +1,26 @@
+"""Writes a file so that readers see the old one or the new one, and never a part."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+
+def temporary_beside(path: str) -> str:
+    return f"{os.path.dirname(path)}/.tmp-{os.urandom(8).hex()}"
+
+
+def write_atomically(path: str, chunks: Iterable[bytes | memoryview], mode: int = 0o666) -> None:
+    """There is no fsync: whatever is written this way is checked against a checksum before it is trusted."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    temporary = temporary_beside(path)
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.writelines(chunks)
+        os.replace(temporary, path)
+    except BaseException as error:
+        if os.path.lexists(temporary):
+            os.unlink(temporary)
+        if isinstance(error, OSError):
+            error.filename = path
+        raise

@@ -1,0 +1,70 @@
+"""`buildtc init`: makes the current folder a package, with a rule for each model. It only ever appends."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from buildtc.artifacts.blobs import map_file
+from buildtc.errors import BuildtcError, UsageError
+from buildtc.graph import onnx_import
+from buildtc.graph.binding import lines_to_add
+from buildtc.rules import tree
+from buildtc.rules.evaluator import Evaluator
+from buildtc.workspace.labels import ALL, Label, join, path_problem
+from buildtc.workspace.root import SETTINGS_FILE, Workspace, find_root
+
+
+def init_command(models: Sequence[str]) -> None:
+    bindings = {source: _bindings(source) for source in map(_source, models)}
+    if find_root(os.getcwd()) is None:
+        Path(SETTINGS_FILE).write_text("# This file marks the root of a buildtc workspace.\n")
+        print(f"Wrote {SETTINGS_FILE}.", file=sys.stderr)
+    workspace = Workspace()
+    package = workspace.current_package
+    path = tree.build_file(workspace, package)
+    declared = [d.attributes for d in Evaluator(workspace).declarations(package, path)] if path else []
+    taken = {ALL, *(str(attributes.get("name")) for attributes in declared)}
+    # A folder named BUILD leaves only the longer name for the file.
+    file = Path(workspace.path(path) if path else tree.BUILD_FILES[0 if os.path.exists("BUILD") else 1])
+    with file.open("a", encoding="utf-8") as build_file:
+        for source, lines in bindings.items():
+            if any(attributes.get("src") == source for attributes in declared):
+                print(f"{file.name} already has a rule for {source}.", file=sys.stderr)
+                continue
+            name = "".join(c if c.isalnum() or c in "-_" else "_" for c in Path(source).stem)[:48]
+            while name in taken or os.path.exists(name):
+                name += "_model"
+            taken.add(name)
+            attributes = [
+                f"    {k} = {json.dumps(v, ensure_ascii=False)}," for k, v in (("name", name), ("src", source))
+            ]
+            build_file.write("\n" * (build_file.tell() > 0) + "\n".join(["model(", *attributes, *lines, ")", ""]))
+            print(
+                f"Added a rule to {join(package, file.name)}. Run: buildtc build {Label(package, name)}",
+                file=sys.stderr,
+            )
+            if lines:
+                print(f"{source} has dynamic dimensions. Check the sizes in its rule.", file=sys.stderr)
+
+
+def _source(model: str) -> str:
+    source = os.path.relpath(model or ".")
+    if not os.path.isfile(model):
+        raise UsageError(f"{model}: there is no such file. Name an ONNX file.")
+    if source.startswith("../"):
+        raise UsageError(f"{model} is outside this folder. Copy or link it here, or run init in a folder above it.")
+    if problem := path_problem(source):
+        raise UsageError(f"{model!r} cannot be a label: {problem}. Rename the file.")
+    return source
+
+
+def _bindings(source: str) -> list[str]:
+    try:
+        lines = lines_to_add(onnx_import.inputs(onnx_import.parse(map_file(source))), {}, {})
+    except BuildtcError as error:
+        raise BuildtcError(f"{source}: {error}") from None
+    return ["    # The file leaves these sizes open. Set them to the ones that you will use.", *lines] if lines else []

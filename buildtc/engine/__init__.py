@@ -1,0 +1,1 @@
+"""Keys, scheduling and worker processes. Nothing here knows about models."""

@@ -1,0 +1,63 @@
+"""An action is a stage applied to parameters and blobs. Its key covers all that can change its result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from buildtc.artifacts.blobs import Blob
+from buildtc.engine.compiler import source_digest, tool_version
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Stage:
+    """A pure function, `run(params, inputs)` in the named module, that returns a value and named outputs.
+
+    `sources` are the other modules and packages of buildtc that it imports, and `tools` the distributions.
+    """
+
+    def __init__(self, name: str, module: str, sources: Sequence[str] = (), tools: Sequence[str] = ()) -> None:
+        self.name, self.module, self.sources, self.tools = name, module, sources, tools
+        self._compiler: dict[str, str] | None = None
+
+    def compiler(self) -> dict[str, str]:
+        if self._compiler is None:
+            self._compiler = {source: source_digest(source) for source in (self.module, *self.sources)}
+            self._compiler |= {tool: tool_version(tool) for tool in ("python", *self.tools)}
+        return self._compiler
+
+
+class Action:
+    """`place` starts any error message, and `title` is shown as progress. `unkeyed` parameters are those
+    that cannot change the result, such as where a tool is installed."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        params: Mapping[str, Any],
+        inputs: Mapping[str, Blob] | None = None,
+        *,
+        place: str,
+        title: str,
+        unkeyed: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.stage, self.params, self.inputs = stage, params, inputs or {}
+        self.place, self.title, self.unkeyed = place, title, unkeyed or {}
+
+    def description(self) -> dict[str, Any]:
+        """What the key hashes."""
+        inputs = {name: blob.digest for name, blob in self.inputs.items()}
+        return {
+            "stage": self.stage.name,
+            "compiler": self.stage.compiler(),
+            "params": self.params,
+            "inputs": inputs,
+        }
+
+
+class Result:
+    def __init__(self, record: Mapping[str, Any]) -> None:
+        self.value: Any = record["value"]
+        self.outputs = {name: Blob(*fields) for name, fields in record["outputs"].items()}

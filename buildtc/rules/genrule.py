@@ -1,0 +1,90 @@
+"""The `genrule` rule: expands the command, and keys it by all that it is allowed to see."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+
+from buildtc import stages
+from buildtc.engine.actions import Action
+from buildtc.engine.compiler import distributions
+from buildtc.engine.engine import Engine
+from buildtc.errors import BuildtcError
+from buildtc.rules.rule import Dependencies, File, Product, Rule, files_of, outputs_of_one_rule
+from buildtc.workspace.labels import Label
+from buildtc.workspace.root import SETTINGS_FILE, Workspace
+
+# The interpreter's path reaches the command as a variable, so that where it is installed stays out of the key.
+_PYTHON = '"$BUILDTC_PYTHON"'
+_ASK_PYTHON = "import sys; print(repr(sys.version), *sys.path[1:], sep='\\n')"
+
+
+async def build_genrule(workspace: Workspace, engine: Engine, rule: Rule, dependencies: Dependencies) -> Product:
+    sources = {label: files_of(rule, label, dependencies) for label in rule.labels("srcs")}
+    inputs = {file.path: file for files in sources.values() for file in files}
+    command = _expand(rule, {label: [file.path for file in files] for label, files in sources.items()})
+    python, installation = _python(workspace) if _PYTHON in command else (None, None)
+    params = {
+        "command": command,
+        "outs": rule.outputs(),
+        "executable": [path for path, file in inputs.items() if file.executable],
+        "env": {name: os.fsencode(os.environ[name]) for name in rule.attributes["env"] if name in os.environ},
+        "installation": installation,
+    }
+    blobs = {path: file.blob for path, file in inputs.items()}
+    title, unkeyed = f"running {rule.label}", {"python": python and os.fsencode(python)}
+    result = await engine.submit(Action(stages.GENRULE, params, blobs, place=rule.place, title=title, unkeyed=unkeyed))
+    return outputs_of_one_rule([File(path, blob, path in result.value) for path, blob in result.outputs.items()])
+
+
+def _expand(rule: Rule, sources: Mapping[Label, Sequence[str]]) -> str:
+    """Every path is quoted as one shell word."""
+    outs = rule.outputs()
+    srcs = list(dict.fromkeys(path for paths in sources.values() for path in paths))
+    located = {
+        **sources,
+        **{Label(rule.label.package, n): [p] for n, p in zip(rule.attributes["outs"], outs, strict=True)},
+    }
+    folder = rule.label.package or "."
+    lists = {"SRCS": srcs, "OUTS": outs, "RULEDIR": [folder], "@": outs, "<": srcs}
+    lists["@D"] = [os.path.dirname(outs[0]) or "."] if len(outs) == 1 else [folder]
+
+    def replacement(match: re.Match[str]) -> str:
+        name, _, argument = (match[1] or match[2]).partition(" ")
+        if name in ("$", "PYTHON"):
+            return "$" if name == "$" else _PYTHON
+        if name in ("location", "locations"):
+            label = rule.parse(argument.strip())
+            if label not in located:
+                raise rule.error(f"cmd uses {match[0]}, but {label} is not in srcs or outs. Add it to srcs.")
+            paths = located[label]
+        elif name in lists:
+            paths = lists[name]
+        else:
+            known = "$@, $<, $(SRCS), $(OUTS), $(RULEDIR), $(@D), $(location X), $(locations X) and $(PYTHON)"
+            raise rule.error(f"cmd uses {match[0]}, which is not one of {known}. Write $$ for the shell's $.")
+        if name in ("@", "<", "location") and len(paths) != 1:
+            raise rule.error(f"{match[0]} stands for {len(paths)} files. Use $(SRCS), $(OUTS) or $(locations X).")
+        return " ".join(shlex.quote(f"./{path}" if path.startswith("-") else path) for path in paths)
+
+    # A file's name may hold a pair of brackets, as in "model (1).onnx".
+    return re.sub(r"\$(?:\(((?:[^()]|\([^()]*\))+)\)|(\w+|.?))", replacement, rule.attributes["cmd"])
+
+
+def _python(workspace: Workspace) -> tuple[str, list[str]]:
+    """The interpreter's path, and then its version and its installed packages."""
+    if workspace.python is None:
+        return sys.executable, [sys.version, *distributions(tuple(sys.path))]
+    import shutil
+    import subprocess
+
+    setting = os.path.expanduser(workspace.python)
+    python = shutil.which(workspace.path(setting) if "/" in setting else setting)
+    answer = python and subprocess.run([python, "-E", "-c", _ASK_PYTHON], capture_output=True, stdin=subprocess.DEVNULL)
+    if not python or not answer or answer.returncode or not answer.stdout:
+        raise BuildtcError(f"{SETTINGS_FILE}: genrule.python, {setting!r}, does not run. Name a Python 3 interpreter.")
+    version, *folders = os.fsdecode(answer.stdout).splitlines()
+    return python, [version, *distributions(tuple(folders))]

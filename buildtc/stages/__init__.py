@@ -1,0 +1,29 @@
+"""The stages of a build. Each module here is one pure function that a worker runs.
+
+This table is all that a build with nothing to do imports. A test checks that it lists every module of
+buildtc that each stage uses, so that a change to any of them changes the stage's keys.
+"""
+
+from buildtc.engine.actions import Stage
+
+
+def _stage(name: str, module: str, sources: list[str], tools: list[str]) -> Stage:
+    return Stage(name, f"buildtc.stages.{module}", [f"buildtc.{source}" for source in [*_COMMON, *sources]], tools)
+
+
+_COMMON = ["errors", "stages.signature"]
+_CODE_GENERATOR = ["artifacts", "kernels", "toolchains"]
+_GRAPH = ["artifacts", "kernels", "graph"]
+
+CHECK = _stage("check", "check", ["artifacts.manifest", "artifacts.blobs", "workspace.labels"], ["pydantic"])
+DOWNLOAD = _stage("download", "download", ["artifacts.blobs"], [])
+GENRULE = _stage("genrule", "genrule", ["artifacts.blobs"], [])
+IMPORT = _stage("import", "import_model", _GRAPH, ["onnx", "protobuf"])
+PLAN = _stage("plan", "plan", _GRAPH, ["numpy"])
+PACK = _stage("pack", "pack", _GRAPH, ["numpy"])
+KERNEL = _stage("kernel", "kernel", _CODE_GENERATOR, ["llvmlite"])
+RUNTIME = _stage("runtime", "runtime", _CODE_GENERATOR, ["llvmlite"])
+LINK = _stage("link", "link", _CODE_GENERATOR, ["llvmlite", "ziglang"])
+BUNDLE = _stage("bundle", "bundle", ["artifacts"], ["msgpack"])
+
+STAGES = (CHECK, DOWNLOAD, GENRULE, IMPORT, PLAN, PACK, KERNEL, RUNTIME, LINK, BUNDLE)
