@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` without its enums, which take 1 ms to make.
 import argparse
 import gc
 import os
@@ -63,6 +64,7 @@ def _run() -> None:
 
 def main() -> None:
     gc.disable()  # The process is short-lived, and what it makes it keeps.
+    _signal.signal(_signal.SIGTERM, _signal.default_int_handler)  # As with Ctrl-C, stop the workers first.
     status = 0
     try:
         _run()

@@ -31,12 +31,10 @@ def lines_to_add(ports: Sequence[Port], dims: Mapping[str, int], shapes: Mapping
     new_dims: dict[str, int] = {}
     new_shapes: dict[str, list[int]] = {}
     for name, shape in extents.items():
-        guesses = []
+        guesses = [_USUAL_SIDE if position else 1 for position in range(len(shape))]
         for position, extent in enumerate(shape):
-            guess = _USUAL_SIDE if position else 1
-            guesses.append(
-                guess if extent in _NAMELESS else extent if isinstance(extent, int) else sizes.setdefault(extent, guess)
-            )
+            if extent not in _NAMELESS:
+                guesses[position] = extent if isinstance(extent, int) else sizes.setdefault(extent, guesses[position])
         if any(extent in _NAMELESS for extent in shape):
             new_shapes[name] = guesses
         else:

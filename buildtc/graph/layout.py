@@ -26,13 +26,13 @@ class Layout:
         outputs = set(graph.outputs.values())
         nodes, graph.nodes = graph.nodes, []
         for node in nodes:
-            shape = graph.tensors[node.output].shape
-            if node.channel is None or shape[node.channel] == 1:
+            shape, channel = graph.tensors[node.output].shape, node.channel
+            if channel is None or shape[channel] == 1:
                 order = list(range(len(shape))) if node.output in outputs else self._order_read(node)
                 self._place(node, order)
                 continue
-            node, order = self._with_adjacent_factors(node), _last(node.channel, len(shape))
-            if node.output in outputs and row_major(shape)[node.channel] > 1:
+            node, order = self._with_adjacent_factors(node), _last(channel, len(shape))
+            if node.output in outputs and row_major(shape)[channel] > 1:
                 (nest,) = node.nests
                 inner = self._like(node.output)
                 self._place(replace(node, nests=(replace(nest, store=Access(inner, nest.store.index)),)), order)

@@ -47,7 +47,5 @@ def _counts(slide: Slide, with_padding: bool) -> Array:
     low, high = (-slide.before, slide.size + slide.after) if with_padding else (0, slide.size)
     starts = np.arange(slide.outputs) * slide.stride - slide.before
 
-    def taps_below(limit: int) -> Array:
-        return np.clip(-((starts - limit) // slide.dilation), 0, slide.taps)
-
-    return np.maximum(taps_below(high) - taps_below(low), 1)
+    first, end = (np.clip(-((starts - limit) // slide.dilation), 0, slide.taps) for limit in (low, high))
+    return np.asarray(end - first).clip(1)
