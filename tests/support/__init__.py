@@ -1,0 +1,1 @@
+"""What the tests share: workspaces, model builders and the comparison with a reference."""
