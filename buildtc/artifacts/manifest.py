@@ -18,6 +18,8 @@ MANIFEST = "manifest.msgpack"
 GRAPH = "graph.json"
 METADATA = "metadata.json"
 WEIGHTS = "weights.bin"
+PTX, CUBIN = "kernels.ptx", "kernels.cubin"
+OPENCL_SOURCE, OPENCL_BINARY = "kernels.cl", "kernels.clbin"
 
 
 def library_name(mod_name: str) -> str:
@@ -25,15 +27,18 @@ def library_name(mod_name: str) -> str:
 
 
 class Manifest:
-    """Each target has a `name`, a `kind`, a `triple` and the CPU `features` that it needs.
-    `files` goes by path within the artifact."""
+    """Each target has a `name`, a `kind` and what that kind needs. `files` goes by path within the artifact.
+    `omitted` names the declared targets that `--target` left out."""
 
-    def __init__(self, mod_name: str, targets: Sequence[Mapping[str, Any]], files: Mapping[str, Blob]) -> None:
-        self.mod_name, self.targets, self.files = mod_name, targets, files
+    def __init__(
+        self, mod_name: str, targets: Sequence[Mapping[str, Any]], omitted: Sequence[str], files: Mapping[str, Blob]
+    ) -> None:
+        self.mod_name, self.targets, self.omitted, self.files = mod_name, targets, omitted, files
 
     def encode(self) -> bytes:
         files = {path: blob._asdict() for path, blob in sorted(self.files.items())}
-        record = {"format": FORMAT, "mod_name": self.mod_name, "targets": self.targets, "files": files}
+        record = {"format": FORMAT, "mod_name": self.mod_name, "targets": self.targets}
+        record |= {"omitted": self.omitted, "files": files}
         return bytes(msgpack.packb({**record, "checksum": checksum(msgpack.packb(record))}))
 
     @staticmethod
@@ -47,7 +52,7 @@ class Manifest:
                     "Upgrade buildtc."
                 )
             files = {path: Blob(**fields) for path, fields in record["files"].items()}
-            manifest = Manifest(record["mod_name"], record["targets"], files)
+            manifest = Manifest(record["mod_name"], record["targets"], record["omitted"], files)
         except (KeyError, TypeError, AttributeError, msgpack.UnpackException) as error:
             raise ValueError(error) from error
         if manifest.encode() != content:

@@ -35,11 +35,14 @@ def _parser() -> argparse.ArgumentParser:
 
     build = commands.add_parser("build", help="build rules into buildtc-out", formatter_class=_formatter)
     build.add_argument("labels", nargs="+", metavar="LABEL", help="//package:name, :name, //package:all or //...")
+    build.add_argument("--target", action="append", default=[], metavar="NAME", help="only this target; may repeat")
     build.add_argument("-j", "--jobs", type=_positive, metavar="N", help="worker processes (default: one per CPU)")
     build.add_argument("--json", action="store_true", help="print the outcome to stdout, as one line of JSON")
 
     init = commands.add_parser("init", help="write a workspace and a rule for each model", formatter_class=_formatter)
     init.add_argument("models", nargs="*", metavar="MODEL.onnx", help="ONNX files in or below this folder")
+
+    commands.add_parser("devices", help="list what this machine can run, as BUILD lines", formatter_class=_formatter)
     return parser
 
 
@@ -53,13 +56,17 @@ def _run() -> None:
     elif args.command == "build":
         from buildtc.cli.build import build_command
 
-        build_command(args.labels, args.jobs, args.json)
+        build_command(args.labels, args.target, args.jobs, args.json)
     elif args.command == "init":
         from buildtc.cli.init import init_command
 
         init_command(args.models)
+    elif args.command == "devices":
+        from buildtc.cli.devices import devices_command
+
+        devices_command()
     else:
-        parser.error("name a command: build or init")
+        parser.error("name a command. --help lists them")
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-KINDS = ("cpu_target", "genrule", "http_file", "model")
+KINDS = ("cpu_target", "genrule", "http_file", "model", "opencl_target", "ptx_target", "scope_policy")
 
 _MAX_SECONDS = 5
 _MAX_LOAD_DEPTH = 50

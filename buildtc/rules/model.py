@@ -1,4 +1,4 @@
-"""The `model` and `cpu_target` rules: which actions build an artifact.
+"""The `model` rule: which actions build an artifact.
 
 ONNX -import-> structure -plan-> specs -kernel (one each)-> objects -link-> library --+
           |                 `--> recipe --.                                           +-bundle-> artifact
@@ -8,45 +8,29 @@ ONNX -import-> structure -plan-> specs -kernel (one each)-> objects -link-> libr
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from buildtc import stages
 from buildtc.artifacts.blobs import Blob
-from buildtc.artifacts.manifest import GRAPH, METADATA, WEIGHTS, library_name
+from buildtc.artifacts.manifest import GRAPH, METADATA, WEIGHTS
 from buildtc.engine.actions import Action, Stage
 from buildtc.engine.engine import Engine
 from buildtc.engine.tasks import Future
 from buildtc.errors import BuildtcError
-from buildtc.rules.rule import Artifact, Dependencies, File, Product, Rule, Target, files_of
-from buildtc.toolchains.targets import resolve_cpu
+from buildtc.rules.backends import BACKENDS
+from buildtc.rules.rule import Artifact, Dependencies, File, Policy, Product, Rule, Target, files_of
+from buildtc.rules.targets import policy_of, targets_of
 from buildtc.workspace.root import Workspace
 
 
-async def build_cpu_target(workspace: Workspace, engine: Engine, rule: Rule, dependencies: Dependencies) -> Product:
-    return _cpu_target(rule, rule.label.name, rule.attributes["cpu"], rule.attributes["triple"])
-
-
-async def build_model(workspace: Workspace, engine: Engine, rule: Rule, dependencies: Dependencies) -> Product:
-    return await _Model(workspace, engine, rule, _source(rule, dependencies)).build(_targets(rule, dependencies))
-
-
-def _cpu_target(rule: Rule, name: str, cpu: str, triple: str | None) -> Target:
-    try:
-        return Target(name, resolve_cpu(cpu, triple))
-    except BuildtcError as error:
-        raise rule.error(error) from None
-
-
-def _targets(rule: Rule, dependencies: Dependencies) -> list[Target]:
-    targets: dict[str, Target] = {}
-    for label in rule.labels("targets"):
-        target = dependencies[label]
-        if not isinstance(target, Target):
-            raise rule.error(f"{label} is not a target. List cpu_target rules in targets.")
-        if target.name in targets:
-            raise rule.error(f"two of its targets are named {target.name!r}. Rename or remove one.")
-        targets[target.name] = target
-    return list(targets.values()) or [_cpu_target(rule, "host", "host", None)]
+async def build_model(
+    workspace: Workspace, engine: Engine, rule: Rule, dependencies: Dependencies, only: Sequence[str] = ()
+) -> Product:
+    """With `only`, just the targets of those names are built. The rule must have one of them."""
+    declared = targets_of(rule, dependencies)
+    targets = [target for target in declared if not only or target.name in only]
+    model = _Model(workspace, engine, rule, _source(rule, dependencies), policy_of(rule, dependencies))
+    return await model.build(targets, [target.name for target in declared if target not in targets])
 
 
 def _source(rule: Rule, dependencies: Dependencies) -> File:
@@ -64,29 +48,24 @@ def _identifier(name: str) -> str:
 
 
 class _Model:
-    def __init__(self, workspace: Workspace, engine: Engine, rule: Rule, source: File) -> None:
-        self._workspace, self._engine, self._rule, self._source = workspace, engine, rule, source
+    def __init__(self, workspace: Workspace, engine: Engine, rule: Rule, source: File, policy: Policy | None) -> None:
+        self._workspace, self._engine, self._rule, self._source, self._policy = workspace, engine, rule, source, policy
         self._mod_name = rule.attributes["mod_name"] or _identifier(rule.label.name)
         self._place = f"{rule.place}: {source.path}"
 
-    async def build(self, targets: list[Target]) -> Artifact:
+    async def build(self, targets: list[Target], omitted: list[str]) -> Artifact:
         imported = self._engine.spawn(self._import())
         compiling = [self._engine.spawn(self._compile(target, imported)) for target in targets]
         files: dict[str, Blob] = {}
+        described = []
         for target, future in zip(targets, compiling, strict=True):
-            files |= {f"{target.name}/{name}": blob for name, blob in (await future).items()}
+            description, own_files = await future
+            described.append(description)
+            files |= {f"{target.name}/{name}": blob for name, blob in own_files.items()}
         metadata = {path: files.pop(path) for path in (f"{target.name}/{METADATA}" for target in targets)}
-        described = [
-            {
-                "name": t.name,
-                "kind": "cpu",
-                "triple": t.resolved["triple"],
-                "features": t.resolved["features"],
-            }
-            for t in targets
-        ]
-        params = {"mod_name": self._mod_name, "targets": described, "files": files}
-        return Artifact(files | (await self._submit(stages.BUNDLE, params, metadata)).outputs)
+        params = {"mod_name": self._mod_name, "targets": described, "omitted": omitted, "files": files}
+        bundle = await self._submit(stages.BUNDLE, params, metadata)
+        return Artifact(files | bundle.outputs, [target.name for target in targets], omitted)
 
     def _submit(self, stage: Stage, params: Mapping[str, object], inputs: Mapping[str, Blob]) -> Future:
         title = f"{stage.name} for {self._rule.label}"
@@ -123,24 +102,23 @@ class _Model:
             raise refuse(f"is missing. Put it at {path}.")
         return self._engine.source(real)
 
-    async def _compile(self, target: Target, imported: Future) -> dict[str, Blob]:
-        triple = {"triple": target.resolved["triple"]}
-        objects = {"runtime": self._submit(stages.RUNTIME, triple, {})}
+    async def _compile(self, target: Target, imported: Future) -> tuple[object, dict[str, Blob]]:
+        """The target's entry in the manifest, and its files."""
+        backend = BACKENDS[target.resolved["kind"]](self._submit, target, self._mod_name)
         weights = dict(await imported)
         params = {name: self._rule.attributes[name] for name in ("dims", "shapes")}
-        params["machine"] = target.resolved["machine"]
+        params |= {name: target.resolved[name] for name in ("kind", "machine")}
+        params["scopes"] = self._scopes(target)
         plan = await self._submit(stages.PLAN, params, {"structure": weights.pop("structure")})
-
         pack = self._submit(stages.PACK, {}, weights | {"recipe": plan.outputs["recipe"]})
-        for kernel in plan.value:
-            params = kernel | triple | {"features": target.resolved["features"]}
-            objects[kernel["name"]] = self._submit(stages.KERNEL, params, {})
-        inputs = {name: (await future).outputs["object"] for name, future in objects.items()}
-        inputs["program"] = plan.outputs["program"]
-        link = await self._submit(stages.LINK, triple | {"mod_name": self._mod_name}, inputs)
-        return {
-            GRAPH: plan.outputs["graph"],
-            METADATA: plan.outputs["metadata"],
-            WEIGHTS: (await pack).outputs["weights"],
-            library_name(self._mod_name): link.outputs["library"],
-        }
+        files = await backend.code(plan)
+        files |= {GRAPH: plan.outputs["graph"], METADATA: plan.outputs["metadata"]}
+        return backend.description, files | {WEIGHTS: (await pack).outputs["weights"]}
+
+    def _scopes(self, target: Target) -> dict[str, object] | None:
+        """A target's own policy overrides the model's, and only OpenCL targets have one."""
+        policy = target.policy or self._policy
+        if policy is None or target.resolved["kind"] != "opencl":
+            return None
+        chosen = {name: policy.rule.attributes[name] for name in ("activations", "weights", "overrides")}
+        return chosen | {"max_image_size": target.resolved["max_image_size"], "label": str(policy.rule.label)}

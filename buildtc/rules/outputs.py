@@ -21,7 +21,12 @@ from buildtc.workspace.root import Workspace
 
 _ARTIFACTS, _IGNORE = PRIVATE = (".artifacts", ".gitignore")
 
-Published = list[tuple[str, Blob]]  # Each path from the workspace root, with the blob that names its content.
+
+class Published:
+    """`files` has each path from the workspace root, with the blob that names its content."""
+
+    def __init__(self, files: list[tuple[str, Blob]], artifact: Artifact | None = None) -> None:
+        self.files, self.artifact = files, artifact
 
 
 def publish(workspace: Workspace, store: Store, products: Mapping[Label, Product]) -> dict[Label, Published]:
@@ -35,11 +40,11 @@ def publish(workspace: Workspace, store: Store, products: Mapping[Label, Product
         for label, product in products.items():
             if isinstance(product, Artifact):
                 out.artifact(label.path, product.files)
-                published[label] = [(f"{OUT}/{label.path}", product.files[MANIFEST])]
+                published[label] = Published([(f"{OUT}/{label.path}", product.files[MANIFEST])], product)
             elif isinstance(product, list):
                 for file in product:
                     out.file(file.path, file.blob, file.executable)
-                published[label] = [(f"{OUT}/{file.path}", file.blob) for file in product]
+                published[label] = Published([(f"{OUT}/{file.path}", file.blob) for file in product])
     return published
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from buildtc.artifacts.blobs import Blob
 from buildtc.errors import BuildtcError, UsageError
@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_LABEL_ATTRIBUTES = ("src", "srcs", "targets")
+_LABEL_ATTRIBUTES = ("src", "srcs", "targets", "scopes")
 
 
 class Rule:
@@ -62,19 +62,27 @@ def outputs_of_one_rule(files: list[File]) -> list[File]:
     return files
 
 
+class Policy:
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+
+
 class Target:
-    def __init__(self, name: str, resolved: Mapping[str, Any]) -> None:
-        self.name, self.resolved = name, resolved
+    """`resolved` has its `kind`, the `machine` that planning sees, and the `codegen` that kernels see."""
+
+    def __init__(self, name: str, resolved: Mapping[str, Any], rule: Rule, policy: Policy | None = None) -> None:
+        self.name, self.resolved, self.rule, self.policy = name, resolved, rule, policy
 
 
 class Artifact:
-    """A built model: its files by path, the manifest among them."""
+    """A built model: its files by path, the manifest among them, and the names of the targets that it has
+    and of those that `--target` left out."""
 
-    def __init__(self, files: Mapping[str, Blob]) -> None:
-        self.files = files
+    def __init__(self, files: Mapping[str, Blob], targets: Sequence[str], omitted: Sequence[str]) -> None:
+        self.files, self.targets, self.omitted = files, targets, omitted
 
 
-Product = list[File] | Target | Artifact
+Product = list[File] | Policy | Target | Artifact
 Dependencies = Mapping[Label, Product]
 
 

@@ -9,18 +9,19 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import weakref
 from _ctypes import dlclose
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from buildtc.artifacts.blobs import checksum
 from buildtc.artifacts.cpu_abi import STATUS_OK, X86_FEATURES
-from buildtc.errors import ArtifactError, BuildtcError
+from buildtc.artifacts.manifest import METADATA, WEIGHTS, library_name
+from buildtc.errors import BuildtcError
+from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array, when_dropped
+from buildtc.runtime.metadata import Metadata, parse_metadata
 
 _HUGE_PAGE = 2 << 20
 
@@ -34,12 +35,7 @@ class _Context(ctypes.Structure):
     )
 
 
-def _when_dropped(owner: object, release: Callable[..., object], *args: object) -> None:
-    """Not at exit, when a daemon thread may still be in the middle of a run."""
-    weakref.finalize(owner, release, *args).atexit = False
-
-
-class Library:
+class _Library:
     """Checked bytes, loaded from memory: no later change to the file can reach this code."""
 
     def __init__(self, content: memoryview, mod_name: str) -> None:
@@ -54,8 +50,8 @@ class Library:
                 self._handle = ctypes.CDLL(f"/proc/self/fd/{bits}{file.fileno()}")
             except OSError as error:
                 cause = str(error).partition(": ")[2]
-                raise ArtifactError(f"its library does not load: {cause}. It needs Linux with /proc mounted.") from None
-        _when_dropped(self, dlclose, self._handle._handle)
+                raise Unfit(f"does not load: {cause}. It needs Linux with /proc mounted.") from None
+        when_dropped(self, dlclose, self._handle._handle)
 
     def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
         function = self._handle[f"{self._mod_name}_{name}"]
@@ -69,18 +65,14 @@ class Library:
         return [feature for feature in features if feature not in present]
 
 
-def wrong_architecture(target: Mapping[str, Any]) -> bool:
-    return bool(target["triple"].partition("-")[0] != os.uname().machine)
-
-
 class _Pool:
-    def __init__(self, library: Library, threads: int) -> None:
+    def __init__(self, library: _Library, threads: int) -> None:
         self.process = os.getpid()
         self.address = library.function("create_pool", ctypes.c_void_p, ctypes.c_int32)(threads)
-        _when_dropped(self, _destroy_pool, library, self.address, self.process)
+        when_dropped(self, _destroy_pool, library, self.address, self.process)
 
 
-def _destroy_pool(library: Library, address: int | None, process: int) -> None:
+def _destroy_pool(library: _Library, address: int | None, process: int) -> None:
     if os.getpid() == process:  # A forked child has none of the threads to wait for.
         library.function("destroy_pool", None, ctypes.c_void_p)(address)
 
@@ -101,23 +93,43 @@ def _address(content: memoryview) -> int:
     return np.frombuffer(content, np.uint8).ctypes.data
 
 
-class CpuRunner:
-    def __init__(self, library: Library, weights: memoryview, tensors: int, workspace_bytes: int, threads: int) -> None:
-        self._library, self._weights, self._weights_address = library, weights, _address(weights)
-        self._run_model = library.function("run_model", ctypes.c_int32, *[ctypes.c_void_p] * (tensors + 3))
-        self._workspace_bytes, self._threads = workspace_bytes, threads
+def preference(target: Target) -> int:
+    return len(target["features"])
+
+
+def open_target(target: Target, request: Request) -> Runner:
+    if target["triple"].partition("-")[0] != os.uname().machine:
+        raise Unfit(f"is for {target['triple']}, and this machine is {os.uname().machine}.")
+    files = request.files()
+    library = _Library(files[library_name(request.mod_name)], request.mod_name)
+    if missing := library.missing(target["features"]):
+        raise Unfit(
+            f"needs {', '.join(missing)}, which this CPU lacks. "
+            'Build the model here, or add a lower target, such as cpu_target(cpu = "x86-64-v2").'
+        )
+    return _Runner(library, parse_metadata(files[METADATA]), files[WEIGHTS], request.threads)
+
+
+class _Runner:
+    def __init__(self, library: _Library, metadata: Metadata, weights: memoryview, threads: int) -> None:
+        self.metadata, self._library, self._threads = metadata, library, threads
+        self._weights, self._weights_address = weights, _address(weights)
+        pointers = len(metadata.inputs + metadata.outputs) + 3
+        self._run_model = library.function("run_model", ctypes.c_int32, *[ctypes.c_void_p] * pointers)
         self._idle: list[_Workspace] = []
         self._pool = _Pool(library, threads)
 
-    def run(self, arrays: Sequence[NDArray[Any]]) -> None:
-        """The inputs and then the outputs, each contiguous."""
+    def run(self, inputs: Sequence[Any], on_device: bool) -> list[Any]:
+        """numpy's arrays are DLPack arrays already."""
+        outputs = [np.empty(info.shape, info.dtype) for info in self.metadata.outputs]
+        arrays = [*map(host_array, self.metadata.inputs, inputs), *outputs]
         pool = self._pool
         if pool.process != os.getpid():
             pool = self._pool = _Pool(self._library, self._threads)
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = _Workspace(self._workspace_bytes)
+            workspace = _Workspace(self.metadata.workspace_pools[0].shape[0])
         context = workspace.context
         context.pool = pool.address
         addresses = [array.ctypes.data for array in arrays]
@@ -125,3 +137,4 @@ class CpuRunner:
         if status != STATUS_OK:
             raise BuildtcError(f"the model failed with status {status} at step {context.error_step}.")
         self._idle.append(workspace)
+        return outputs

@@ -15,7 +15,7 @@ _COMMON = ["errors", "stages.signature"]
 _CODE_GENERATOR = ["artifacts", "kernels", "toolchains"]
 _GRAPH = ["artifacts", "kernels", "graph"]
 
-CHECK = _stage("check", "check", ["artifacts.manifest", "artifacts.blobs", "workspace.labels"], ["pydantic"])
+CHECK = _stage("check", "check", ["artifacts", "workspace.labels"], ["pydantic"])
 DOWNLOAD = _stage("download", "download", ["artifacts.blobs"], [])
 GENRULE = _stage("genrule", "genrule", ["artifacts.blobs"], [])
 IMPORT = _stage("import", "import_model", _GRAPH, ["onnx", "protobuf"])
@@ -24,6 +24,8 @@ PACK = _stage("pack", "pack", _GRAPH, ["numpy"])
 KERNEL = _stage("kernel", "kernel", _CODE_GENERATOR, ["llvmlite"])
 RUNTIME = _stage("runtime", "runtime", _CODE_GENERATOR, ["llvmlite"])
 LINK = _stage("link", "link", _CODE_GENERATOR, ["llvmlite", "ziglang"])
+CUBIN = _stage("cubin", "cubin", ["artifacts", "toolchains.ptxas"], ["nvidia_cuda_nvcc", "nvidia_cuda_nvcc_cu12"])
+CLBIN = _stage("clbin", "clbin", ["artifacts", "runtime"], ["pyopencl"])
 BUNDLE = _stage("bundle", "bundle", ["artifacts"], ["msgpack"])
 
-STAGES = (CHECK, DOWNLOAD, GENRULE, IMPORT, PLAN, PACK, KERNEL, RUNTIME, LINK, BUNDLE)
+STAGES = (CHECK, DOWNLOAD, GENRULE, IMPORT, PLAN, PACK, KERNEL, RUNTIME, LINK, CUBIN, CLBIN, BUNDLE)

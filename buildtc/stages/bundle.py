@@ -17,4 +17,6 @@ def run(params: Params, inputs: Inputs) -> Outcome:
     outputs = {path: json.dumps(msgpack.unpackb(planned) | named).encode() for path, planned in inputs.items()}
     files = {path: Blob(*fields) for path, fields in params["files"].items()}
     files |= {path: Blob.of(content) for path, content in outputs.items()}
-    return None, outputs | {MANIFEST: Manifest(params["mod_name"], params["targets"], files).encode()}
+    return None, outputs | {
+        MANIFEST: Manifest(params["mod_name"], params["targets"], params["omitted"], files).encode()
+    }

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from buildtc.artifacts.manifest import MANIFEST
+from buildtc.artifacts.scopes import GLOBAL, TEXTURE, TEXTURES
 from buildtc.errors import suggestion
 from buildtc.stages.signature import Inputs, Outcome, Params
 from buildtc.workspace.labels import ALL, path_problem
@@ -45,6 +46,9 @@ def _matching(pattern: str, meaning: str) -> AfterValidator:
 
 _Size = Annotated[int, Field(gt=0)]
 _Identifier = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]{0,200}", "a C identifier")]
+_Loads = dict[Literal["lhs", "rhs"], Literal["main_flow_only", "load_flow_only"]]
+_SCOPES = (GLOBAL, TEXTURE, *TEXTURES)
+_Scope = Annotated[str, _matching("|".join(map(re.escape, _SCOPES)), f"one of {', '.join(_SCOPES)}")]
 
 
 class _Rule(BaseModel):
@@ -56,6 +60,30 @@ class _Rule(BaseModel):
 class CpuTarget(_Rule):
     cpu: str = "host"
     triple: str | None = None
+
+
+class PtxTarget(_Rule):
+    sm: str
+    ptx: Annotated[str, _matching(r"[0-9]{1,2}\.[0-9]", 'a version, such as "7.0"')] | None = None
+    cubin: bool = False
+    loads: _Loads = {}
+
+
+class OpenclTarget(_Rule):
+    device: str | None = None
+    options: Annotated[str, _matching("[ -~]*", "one line of ASCII")] = ""
+    scopes: str | None = None
+    loads: _Loads = {}
+    max_image_size: _Size = 8192
+    max_work_group_size: _Size = 128
+    local_memory: Annotated[int, Field(ge=0)] = 16384
+    plane_size: Literal[1, 2, 4, 8, 16, 32, 64, 128] = 32
+
+
+class ScopePolicy(_Rule):
+    activations: _Scope = GLOBAL
+    weights: _Scope = GLOBAL
+    overrides: dict[str, _Scope] = {}
 
 
 class HttpFile(_Rule):
@@ -76,11 +104,15 @@ class Model(_Rule):
     targets: Annotated[list[str], Field(min_length=1)] | None = None
     dims: dict[str, _Size] = {}
     shapes: dict[str, list[_Size]] = {}
+    scopes: str | None = None
     mod_name: _Identifier | None = None
 
 
 _RULES: dict[str, type[_Rule]] = {
     "cpu_target": CpuTarget,
+    "ptx_target": PtxTarget,
+    "opencl_target": OpenclTarget,
+    "scope_policy": ScopePolicy,
     "http_file": HttpFile,
     "genrule": Genrule,
     "model": Model,

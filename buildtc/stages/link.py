@@ -12,4 +12,4 @@ from buildtc.toolchains.llvm import compile_object
 def run(params: Params, inputs: Inputs) -> Outcome:
     """Every input but `program` is an object file."""
     entry = compile_object(cpu_entry.source(params["mod_name"], decode(inputs["program"])), params["triple"])
-    return None, {"library": link_library([entry, *(inputs[name] for name in inputs if name != "program")])}
+    return None, {"code": link_library([entry, *(inputs[name] for name in inputs if name != "program")])}

@@ -6,6 +6,7 @@ This module is on the path of a build with nothing to do, so it asks Linux about
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
 from buildtc.artifacts.cpu_abi import X86_FEATURES
 from buildtc.errors import BuildtcError, suggestion
@@ -46,7 +47,8 @@ _CPUS = {
 }
 
 
-def resolve_cpu(cpu: str, triple: str | None) -> dict[str, Any]:
+def resolve_cpu(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    cpu, triple = attributes["cpu"], attributes["triple"]
     if triple not in (None, TRIPLE, "x86_64-unknown-linux-gnu"):
         raise BuildtcError(f"triple {triple!r} is not supported. Use {TRIPLE!r}, or leave it out.")
     if cpu != "host" and cpu not in _CPUS:
@@ -54,8 +56,8 @@ def resolve_cpu(cpu: str, triple: str | None) -> dict[str, Any]:
     level, l1, l2 = _host() if cpu == "host" else _CPUS[cpu]
     _, lanes, registers = _LEVELS[level]
     return {
-        "triple": TRIPLE,
-        "features": [feature[0] for feature in _features(level)],
+        "kind": "cpu",
+        "codegen": {"triple": TRIPLE, "features": [feature[0] for feature in _features(level)]},
         "machine": {"lanes": lanes, "registers": registers, "l1_bytes": l1 * _KIB, "l2_bytes": l2 * _KIB},
     }
 

@@ -1,0 +1,41 @@
+"""`buildtc devices`: what this machine can run, as lines for a BUILD file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+
+from buildtc.errors import BuildtcError
+from buildtc.runtime import opencl_device
+from buildtc.runtime.backend import Unfit
+from buildtc.runtime.cores import usable_cores
+from buildtc.toolchains.cpu_targets import resolve_cpu
+
+
+def devices_command() -> None:
+    for kind, lines in (("CPU", _cpu()), ("OpenCL", _opencl())):
+        try:
+            for line in lines:
+                print(line)
+        except (Unfit, BuildtcError) as reason:
+            print(f"# {kind}: {reason}")
+
+
+def _cpu() -> Iterator[str]:
+    machine = resolve_cpu({"cpu": "host", "triple": None})["machine"]
+    yield f"# CPU: {usable_cores()} cores, {machine['lanes'] * 32}-bit vectors"
+    yield 'cpu_target(name = "host")'
+
+
+def _opencl() -> Iterator[str]:
+    for number, device in enumerate(opencl_device.devices()):
+        attributes = {
+            "name": f"opencl{number}",
+            "device": device.name,
+            "max_work_group_size": min(device.max_work_group_size, device.max_work_item_sizes[0]),
+            "local_memory": device.local_mem_size,
+        }
+        if device.image_support:
+            attributes["max_image_size"] = min(device.image2d_max_height, device.image2d_max_width)
+        yield f"# OpenCL device {number}: {device.platform.name!r}, driver {device.driver_version!r}"
+        yield f"opencl_target({', '.join(f'{k} = {json.dumps(v, ensure_ascii=False)}' for k, v in attributes.items())})"

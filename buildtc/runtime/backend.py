@@ -1,0 +1,66 @@
+"""What `load` expects of each kind of target. `cpu`, `cuda` and `opencl` are the modules that provide it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from buildtc.errors import UsageError
+from buildtc.runtime.metadata import Metadata, TensorInfo
+
+Target = Mapping[str, Any]  # Its entry in the manifest.
+
+
+class Unfit(Exception):
+    """A target cannot run on this machine. The message finishes a sentence that starts with its name."""
+
+
+class Request(NamedTuple):
+    files: Callable[[], dict[str, memoryview]]  # Maps and checks the target's files.
+    mod_name: str
+    threads: int
+    device: int | None
+
+
+class Runner(Protocol):
+    metadata: Metadata
+
+    def run(self, inputs: Sequence[Any], on_device: bool) -> list[Any]:
+        """The inputs are as the caller gave them, in the metadata's order. `on_device` asks for DLPack outputs."""
+
+
+class Backend(Protocol):
+    def preference(self, target: Target) -> Any:
+        """Targets of one kind are tried from the greatest of these down."""
+
+    def open_target(self, target: Target, request: Request) -> Runner:
+        """Raises Unfit, before it reads the files if it can."""
+
+
+def when_dropped(owner: object, release: Callable[..., object], *args: object) -> None:
+    """Not at exit, when a daemon thread may still be in the middle of a run."""
+    weakref.finalize(owner, release, *args).atexit = False
+
+
+def check_input(info: TensorInfo, dtype: Any, shape: tuple[int, ...]) -> None:
+    if dtype != info.dtype:
+        raise UsageError(f"input {info.name!r} is {dtype}, but the model takes {info.dtype}. Convert it with astype.")
+    if shape != info.shape:
+        raise UsageError(
+            f"input {info.name!r} has shape {shape}, but the model was built for {info.shape}. "
+            "Pass that shape, or build with other dims or shapes."
+        )
+
+
+def host_array(info: TensorInfo, value: Any) -> NDArray[Any]:
+    """A checked input, contiguous and aligned."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"input {info.name!r} is not an array in host memory ({error}). Pass a numpy array.") from None
+    check_input(info, array.dtype, array.shape)
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
