@@ -7,7 +7,7 @@ Every symbol has a bound, which is what lets divisions and guards be decided bef
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import gcd
 from typing import NamedTuple
 
@@ -85,6 +85,9 @@ class Expr:
     def is_affine(self) -> bool:
         return all(atom.kind == "symbol" for atom, _ in self.terms)
 
+    def is_multiple_of(self, divisor: int) -> bool:
+        return self.constant % divisor == 0 and all(factor % divisor == 0 for _, factor in self.terms)
+
     def uses(self, name: str) -> bool:
         return self.stride(name) != 0
 
@@ -142,6 +145,15 @@ def maximum(left: Expr, right: Expr | int) -> Expr:
 
 def dot(index: Iterable[Expr], strides: Iterable[int]) -> Expr:
     return sum((position * stride for position, stride in zip(index, strides, strict=True)), ZERO)
+
+
+def unravel(position: Expr, extents: Sequence[int]) -> list[Expr]:
+    """The row-major index of a flat position. A position past the end shows in the first entry."""
+    index = []
+    for extent in reversed(extents[1:]):
+        index.append(position % extent)
+        position //= extent
+    return [position, *reversed(index)] if extents else []
 
 
 def apply(kind: str, left: Expr, right: Expr) -> Expr:

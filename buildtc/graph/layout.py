@@ -36,7 +36,7 @@ class Layout:
                 (nest,) = node.nests
                 inner = self._like(node.output)
                 self._place(replace(node, nests=(replace(nest, store=Access(inner, nest.store.index)),)), order)
-                self._copy(inner, node.output, range(len(shape)))
+                self._copy(node, inner, node.output, range(len(shape)))
             else:
                 self._place(node, order)
 
@@ -46,24 +46,34 @@ class Layout:
             self._strides[tensor] = row_major(self._graph.tensors[tensor].shape)
         return self._strides[tensor]
 
+    def order(self, tensor: int) -> list[int]:
+        """The dimensions of more than one element, outermost first."""
+        dims = [dim for dim, extent in enumerate(self._graph.tensors[tensor].shape) if extent > 1]
+        return sorted(dims, key=lambda dim: -self.strides(tensor)[dim])
+
+    def pad(self, tensor: int, multiple: int) -> None:
+        """Leave room after the innermost dimension, up to a multiple of elements."""
+        order, shape = self.order(tensor), list(self._graph.tensors[tensor].shape)
+        for dim in order[-1:]:
+            shape[dim] += -shape[dim] % multiple
+        self._strides[tensor] = _strides(shape, order)
+
     def offset(self, access: Access) -> Expr:
         return dot(access.index, self.strides(access.tensor))
 
     def _place(self, node: Node, order: Sequence[int]) -> None:
-        shape = self._graph.tensors[node.output].shape
-        strides = dict(zip(order, row_major([shape[dim] for dim in order]), strict=True))
-        self._strides[node.output] = tuple(strides[dim] for dim in range(len(shape)))
+        self._strides[node.output] = _strides(self._graph.tensors[node.output].shape, order)
         self._graph.nodes.append(node)
 
     def _like(self, tensor: int) -> int:
         self._graph.tensors.append(self._graph.tensors[tensor])
         return len(self._graph.tensors) - 1
 
-    def _copy(self, source: int, target: int, order: Sequence[int]) -> None:
+    def _copy(self, cause: Node, source: int, target: int, order: Sequence[int]) -> None:
         tensor = self._graph.tensors[source]
         index = whole(tensor.shape)
         nest = Nest(axes_of(tensor.shape), Access(target, index), (Access(source, index),))
-        self._place(Node((tensor.name,), (nest,)), order)
+        self._place(Node(cause.names, (nest,)), order)
 
     def _with_adjacent_factors(self, node: Node) -> Node:
         """Where a factor varies with the channel, read it from a tensor that has that dimension last."""
@@ -78,7 +88,7 @@ class Layout:
             key = (factor.tensor, dims[-1])
             if key not in self._copies:
                 self._copies[key] = self._like(factor.tensor)
-                self._copy(factor.tensor, self._copies[key], _last(dims[-1], len(factor.index)))
+                self._copy(node, factor.tensor, self._copies[key], _last(dims[-1], len(factor.index)))
             return Access(self._copies[key], factor.index)
 
         reduction = replace(nest.reduction, factors=tuple(map(adjacent, nest.reduction.factors)))
@@ -106,6 +116,11 @@ class Layout:
                     end = offset.substitute(origin | {axis.name: as_expr(axis.extent - 1)}).constant
                     steps[dim] = abs(end - start) / (axis.extent - 1)
         return steps
+
+
+def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    strides = dict(zip(order, row_major([shape[dim] for dim in order]), strict=True))
+    return tuple(strides.get(dim, 0) for dim in range(len(shape)))
 
 
 def _last(dim: int, rank: int) -> list[int]:

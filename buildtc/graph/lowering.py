@@ -18,10 +18,12 @@ OPSETS = range(7, 30)
 _NAMES_SHOWN = 5
 
 
-def lower(structure: Structure, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> Graph:
+def lower(
+    structure: Structure, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], copies_to_pad: bool
+) -> Graph:
     operations = _needed_in_order(structure)
     _check_support(structure, operations)
-    graph = Graph()
+    graph = Graph(copies_to_pad)
     values: dict[str, View] = {}
     for name, shape in bind(structure.inputs, dims, shapes).items():
         graph.origin = name

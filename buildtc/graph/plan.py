@@ -1,4 +1,4 @@
-"""Plans a model for one CPU target: which kernels run, on what memory, and with which weights."""
+"""Plans a model for one target: which kernels run, on what memory, and with which weights."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
+from buildtc.artifacts.scopes import TEXEL
 from buildtc.graph import memory
 from buildtc.graph.folding import fold_scales
 from buildtc.graph.fusion import fuse
@@ -14,10 +15,11 @@ from buildtc.graph.layout import Layout
 from buildtc.graph.lowering import lower
 from buildtc.graph.primitives import Graph
 from buildtc.graph.recipe import Derived, Packing, Recipe
+from buildtc.graph.scopes import Policy, Scopes
 from buildtc.graph.specs import Launch, Operand, launch
 from buildtc.graph.structure import Stored, Structure
 from buildtc.kernels.codec import encode
-from buildtc.kernels.cpu.tiling import ELEMENT_BYTES, Machine
+from buildtc.kernels.spec import ELEMENT_BYTES, Machine
 
 
 @dataclass(frozen=True)
@@ -32,34 +34,60 @@ class Plan:
     workspace_bytes: int
 
 
-def plan(structure: Structure, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], machine: Machine) -> Plan:
-    graph = lower(structure, dims, shapes)
+def plan(
+    structure: Structure,
+    dims: Mapping[str, int],
+    shapes: Mapping[str, Sequence[int]],
+    machine: Machine,
+    policy: Policy | None,
+) -> Plan:
+    """With a policy, the target allocates buffers and images one by one. With none, it has a single workspace."""
+    graph = lower(structure, dims, shapes, machine.copies_to_pad)
     fold_scales(graph)
     fuse(graph)
     layout = Layout(graph)
+    scopes = Scopes(graph, layout, policy or Policy(), [operation.name for operation in structure.operations])
     launches, kernels = [], {}
     for node in graph.nodes:
-        step = launch(graph, layout, node, machine)
+        step = launch(graph, layout, scopes, node, machine)
         spec = encode(step.spec)
         name = f"{_kind(step)}_{hashlib.sha256(spec).hexdigest()[:24]}"
         kernels[name] = spec
         launches.append((name, step))
 
     ports = [*graph.inputs, *graph.outputs.values()]
-    places: dict[Operand, tuple[int, int]] = {tensor: (argument, 0) for argument, tensor in enumerate(ports)}
-    operands = [step.operands for _, step in launches]
-    recipe = _recipe(graph, [operand for row in operands for operand in row if isinstance(operand, Packing)])
-    places |= {packing: (len(ports), offset) for offset, packing in recipe.entries}
-    inner = [node.output for node in graph.nodes if node.output not in places]
-    sizes = {tensor: prod(graph.tensors[tensor].shape) * ELEMENT_BYTES for tensor in inner}
-    offsets = memory.place([[operand for operand in row if isinstance(operand, int)] for row in operands], sizes)
-    places |= {tensor: (len(ports) + 1, offset) for tensor, offset in offsets.items()}
-    workspace = max((offset + memory.aligned(sizes[tensor]) for tensor, offset in offsets.items()), default=0)
+    places = {Operand(tensor): (argument, 0) for argument, tensor in enumerate(ports)}
+    steps = [step.operands for _, step in launches]
+    constants = {operand: operand.value for row in steps for operand in row if isinstance(operand.value, Packing)}
+    recipe = _recipe(graph, list(constants.values()))
+    places |= {operand: (len(ports), offset) for operand, (offset, _) in zip(constants, recipe.entries, strict=True)}
+    inner = {node.output: row[0] for node, row in zip(graph.nodes, steps, strict=True) if row[0] not in places}
+    offsets, workspace = _memory(graph, steps, inner, one_by_one=policy is not None)
+    places |= {inner[tensor]: (len(ports) + 1, offset) for tensor, offset in offsets.items()}
     return Plan(graph, layout, tuple(launches), kernels, recipe, places, workspace)
 
 
+def _memory(
+    graph: Graph, rows: Sequence[Sequence[Operand]], inner: Mapping[int, Operand], one_by_one: bool
+) -> tuple[dict[int, int], int]:
+    """The offset of each intermediate tensor, and the bytes in all. Separate allocations count end to end."""
+    steps = [[operand.value for operand in row if isinstance(operand.value, int)] for row in rows]
+    images = {tensor: operand.texture.size for tensor, operand in inner.items() if operand.texture}
+    buffers = {tensor: prod(graph.tensors[tensor].shape) * ELEMENT_BYTES for tensor in inner if tensor not in images}
+    if not one_by_one:
+        offsets = memory.place(steps, buffers)
+        return offsets, max((offset + memory.aligned(buffers[t]) for t, offset in offsets.items()), default=0)
+    slots = memory.share(steps, {tensor: (1, size) for tensor, size in buffers.items()})
+    slots += [(tensors, pixels * TEXEL * ELEMENT_BYTES) for tensors, pixels in memory.share(steps, images)]
+    offsets, total = {}, 0
+    for tensors, size in slots:
+        offsets |= dict.fromkeys(tensors, total)
+        total += memory.aligned(size)
+    return offsets, total
+
+
 def _kind(step: Launch) -> str:
-    reduction = step.spec[0].nest.reduction
+    reduction = step.spec.nests[0].nest.reduction
     if reduction is None:
         return "map"
     return "contract" if len(reduction.factors) == 2 else "reduce"
@@ -68,7 +96,7 @@ def _kind(step: Launch) -> str:
 def _recipe(graph: Graph, packings: Sequence[Packing]) -> Recipe:
     """Entries lie in the order in which the kernels read them."""
     entries, size = [], 0
-    for packing in dict.fromkeys(packings):
+    for packing in packings:
         entries.append((size, packing))
         size += memory.aligned(prod(packing.shape) * ELEMENT_BYTES)
     tensors: dict[int, Stored | Derived] = {}

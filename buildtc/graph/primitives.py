@@ -1,4 +1,4 @@
-"""The graph of primitives that operators lower to. It is the same for every target.
+"""The graph of primitives that operators lower to.
 
 Adding a node decides when it is computed: now, if it is arithmetic on small known values; in the weight
 recipe, if it is exact arithmetic on weights; and otherwise by a kernel.
@@ -56,6 +56,7 @@ def check_size(shape: Sequence[int]) -> None:
 
 @dataclass
 class Graph:
+    copies_to_pad: bool  # As the target prefers.
     tensors: list[Tensor] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)
     outputs: dict[str, int] = field(default_factory=dict)

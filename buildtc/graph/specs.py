@@ -1,53 +1,66 @@
-"""Turns a node into the spec of a CPU kernel and the list of its operands, with its weights packed for it."""
+"""Turns a node into the spec of a kernel and the list of its operands, with its weights packed for it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
 from buildtc.artifacts.expressions import dot
+from buildtc.artifacts.scopes import TEXEL
 from buildtc.graph.layout import Layout
 from buildtc.graph.primitives import Graph, Node
 from buildtc.graph.recipe import Packing
+from buildtc.graph.scopes import Scopes, Texture
 from buildtc.graph.views import row_major, whole
 from buildtc.kernels.axes import in_memory_order, merged
-from buildtc.kernels.cpu.tiling import Machine, Scheduled, schedule
 from buildtc.kernels.nest import Access, Nest, axes_of, indices, volume
-
-Operand = int | Packing  # A tensor that exists at run time, or an entry of weights.bin.
+from buildtc.kernels.spec import Machine, Scheduled, Spec
 
 _PACKED = -1  # Stands for the packed weights among a node's tensors.
 
 
 @dataclass(frozen=True)
+class Operand:
+    value: int | Packing  # A tensor that exists at run time, or an entry of weights.bin.
+    texture: Texture | None = None
+
+
+@dataclass(frozen=True)
 class Launch:
     node: Node
-    spec: tuple[Scheduled, ...]
+    spec: Spec
     operands: tuple[Operand, ...]  # The result first.
 
 
-def launch(graph: Graph, layout: Layout, node: Node, machine: Machine) -> Launch:
+def launch(graph: Graph, layout: Layout, scopes: Scopes, node: Node, machine: Machine) -> Launch:
     numbers = {node.output: 0}
     packed: dict[int, Operand] = {}
 
     def numbered(access: Access) -> Access:
         return Access(numbers.setdefault(access.tensor, len(numbers)), access.index)
 
-    spec = []
+    def schedule(nest: Nest) -> Scheduled:
+        return machine.schedule(merged(nest).map_accesses(numbered), node.output in scopes.activations)
+
+    def as_it_is(tensor: int) -> Operand:
+        shape = graph.tensors[tensor].shape
+        if graph.is_constant(tensor):
+            return Operand(Packing(Access(tensor, whole(shape)), axes_of(shape)))
+        return Operand(tensor, scopes.activations.get(tensor))
+
+    nests = []
     for logical in node.nests:
         nest = in_memory_order(logical.map_accesses(lambda a: Access(a.tensor, (layout.offset(a),))))
         factors = logical.reduction.factors if logical.reduction else ()
         if len(factors) == 2 and graph.is_constant(factors[1].tensor):
             nest, packing = _in_reading_order(nest, factors[1])
-            scheduled, packed[_PACKED] = _blocked(schedule(merged(nest).map_accesses(numbered), machine), packing)
+            scheduled, packing = _blocked(schedule(nest), packing)
+            packed[_PACKED] = Operand(packing, scopes.weights(node, packing))
         else:
-            scheduled = schedule(merged(nest).map_accesses(numbered), machine)
-        spec.append(scheduled)
-    return Launch(node, tuple(spec), tuple(packed.get(tensor) or _as_it_is(graph, tensor) for tensor in numbers))
-
-
-def _as_it_is(graph: Graph, tensor: int) -> Operand:
-    shape = graph.tensors[tensor].shape
-    return Packing(Access(tensor, whole(shape)), axes_of(shape)) if graph.is_constant(tensor) else tensor
+            scheduled = schedule(nest)
+        nests.append(scheduled)
+    operands = tuple(packed.get(tensor) or as_it_is(tensor) for tensor in numbers)
+    images = tuple(operand.texture.size[1] if operand.texture else 0 for operand in operands)
+    return Launch(node, Spec(tuple(nests), images, machine.threads(tuple(nests))), operands)
 
 
 def _with_weights(nest: Nest, weights: Access) -> Nest:
@@ -65,16 +78,14 @@ def _in_reading_order(nest: Nest, weights: Access) -> tuple[Nest, Packing]:
 
 
 def _blocked(scheduled: Scheduled, packing: Packing) -> tuple[Scheduled, Packing]:
-    """Cut the weights into blocks as wide as the tile."""
+    """Cut the weights into blocks as wide as the tile, and of whole pixels."""
     nest = scheduled.nest
     assert nest.reduction
     weights, columns = nest.reduction.factors[1], nest.axes[-1]
     if weights.offset.stride(columns.name) != 1:
         return scheduled, packing
-    depth, block = (
-        volume(nest.reduction.axes),
-        min(scheduled.tiling.tile[-1], 1 << (columns.extent - 1).bit_length()),
-    )
+    depth = volume(nest.reduction.axes)
+    block = max(TEXEL, min(scheduled.choice.columns, 1 << (columns.extent - 1).bit_length()))
     packing = replace(packing, depth=depth, columns=columns.extent, block=block)
     row = (weights.offset - columns.index) // columns.extent
     index = (row // depth, columns.index // block, row % depth, columns.index % block)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from buildtc.artifacts.expressions import ZERO, Expr, dot
+from buildtc.artifacts.expressions import ZERO, Expr, dot, unravel
 from buildtc.kernels.nest import Access, axes_of, indices
 
 Shape = tuple[int, ...]
@@ -58,6 +58,4 @@ class View:
     def reshaped(self, shape: Sequence[int]) -> View:
         if 0 in shape:
             return self.mapped(shape, [ZERO] * self.rank)
-        flat = dot(whole(shape), row_major(shape))
-        strides = zip(row_major(self.shape), self.shape, strict=True)
-        return self.mapped(shape, [flat // stride % extent for stride, extent in strides])
+        return self.mapped(shape, unravel(dot(whole(shape), row_major(shape)), self.shape))

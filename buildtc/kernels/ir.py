@@ -1,12 +1,12 @@
 """The kernel IR: structured loops over typed vector variables, which a back end prints one to one.
 
 Schedules do all the vectorising and unrolling. Extents, offsets and conditions are shape expressions.
-Nothing here is particular to CPUs: a `Loop` that is `shared` is a share per thread there, and a grid on
-a GPU.
+A GPU kernel runs on a one-dimensional grid, and finds its place in the symbols THREAD and GROUP.
 """
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +14,13 @@ from itertools import count
 
 from buildtc.artifacts.expressions import ZERO, Expr, as_expr, symbol
 from buildtc.kernels.nest import Guard
+
+THREAD, GROUP = "thread", "group"
+SHARED = -1  # The operand that stands for a group's shared memory.
+
+
+def as_float32(value: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", value))[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +37,7 @@ class Compute:
     """`target = op(*args)`, where a number stands for that value in every lane.
 
     Lane by lane: copy, add, sub, mul, div, sqrt, abs; fma(a, b, c) = a*b + c; max and min, which keep
-    NaN; pick(a, b, x, y) = x if a < b else y; pow2(n) = 2**n for a whole n in -126..127.
+    NaN; pick(a, b, x, y) = x if a < b else y; round(x) for |x| < 2**22; pow2(n) = 2**n for a whole n in -126..127.
     Across lanes: join makes a vector of scalars; reduce_add, reduce_max and reduce_min make a scalar.
     """
 
@@ -46,6 +53,15 @@ class Shuffle:
     target: Var
     source: Var
     picks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Extract:
+    """One lane, which may be known only at run time."""
+
+    target: Var
+    source: Var
+    lane: Expr
 
 
 @dataclass(frozen=True)
@@ -78,6 +94,43 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class ReadImage:
+    target: Var
+    operand: int
+    x: Expr
+    y: Expr
+
+
+@dataclass(frozen=True)
+class WriteImage:
+    operand: int
+    x: Expr
+    y: Expr
+    value: Var
+
+
+@dataclass(frozen=True)
+class AsyncCopy:
+    """Start to copy an aligned vector to shared memory, or zeros if a guard fails. It lands by the next wait."""
+
+    target: Expr
+    operand: int
+    source: Expr
+    lanes: int
+    guards: tuple[Guard, ...]
+
+
+@dataclass(frozen=True)
+class WaitForCopies:
+    """For those that this thread started. Other threads see them after a barrier."""
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Every thread of the group must reach it. Orders their accesses to shared memory."""
+
+
+@dataclass(frozen=True)
 class Let:
     name: str
     value: Expr
@@ -99,7 +152,19 @@ class If:
     body: list[Statement]
 
 
-Statement = Compute | Shuffle | Load | Store | Prefetch | Let | Loop | If
+_Memory = Load | Store | Prefetch | ReadImage | WriteImage | AsyncCopy | WaitForCopies | Barrier
+Statement = Compute | Shuffle | Extract | _Memory | Let | Loop | If
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """It writes operand 0, and only reads the others."""
+
+    name: str
+    images: tuple[bool, ...]  # For each operand.
+    threads: int  # In a GPU's group.
+    shared: int  # Elements of shared memory.
+    body: list[Statement]
 
 
 class Builder:
@@ -127,11 +192,28 @@ class Builder:
         else:
             yield
 
+    @contextmanager
+    def within(self, value: Expr, limit: int) -> Iterator[Expr]:
+        """Only if the value lies in `range(limit)`. It comes back named, with that bound."""
+        with self.when(Guard(value, limit)):
+            yield self.let(value, limit)
+
+    @contextmanager
+    def share(self, count: int, thread: Expr, threads: int) -> Iterator[Expr]:
+        """This thread's turns at `range(count)`, which `threads` threads take one by one."""
+        with self.loop(-(-count // threads)) as turn, self.within(turn * threads + thread, count) as number:
+            yield number
+
     def let(self, value: Expr, limit: int) -> Expr:
         """Name a value that the caller knows to lie in `range(limit)`."""
+        if not value.terms:
+            return value
         name = f"n{next(self._numbers)}"
         self.body.append(Let(name, value))
         return symbol(name, limit)
+
+    def variable(self, lanes: int) -> Var:
+        return Var(next(self._numbers), lanes)
 
     def constant(self, value: float, lanes: int) -> Var:
         return self._compute(lanes, "copy", (value,))
@@ -149,12 +231,12 @@ class Builder:
         return self._compute(1, f"reduce_{combine}", (value,))
 
     def shuffle(self, source: Var, picks: Sequence[int]) -> Var:
-        target = Var(next(self._numbers), len(picks))
+        target = self.variable(len(picks))
         self.body.append(Shuffle(target, source, tuple(picks)))
         return target
 
     def load(self, operand: int, offset: Expr, lanes: int = 1, active: int = 1, fill: float = 0.0) -> Var:
-        target = Var(next(self._numbers), lanes)
+        target = self.variable(lanes)
         self.body.append(Load(target, operand, offset, active, fill))
         return target
 
@@ -164,8 +246,17 @@ class Builder:
     def prefetch(self, operand: int, offset: Expr) -> None:
         self.body.append(Prefetch(operand, offset))
 
+    def copy_async(self, target: Expr, operand: int, source: Expr, lanes: int, guards: tuple[Guard, ...]) -> None:
+        self.body.append(AsyncCopy(target, operand, source, lanes, guards))
+
+    def wait_for_copies(self) -> None:
+        self.body.append(WaitForCopies())
+
+    def barrier(self) -> None:
+        self.body.append(Barrier())
+
     def _compute(self, lanes: int, op: str, args: tuple[Var | float, ...]) -> Var:
-        target = Var(next(self._numbers), lanes)
+        target = self.variable(lanes)
         self.body.append(Compute(target, op, args))
         return target
 

@@ -71,6 +71,9 @@ class Guard:
     def never(self) -> bool:
         return self.value.high < 0 or self.value.low >= self.limit
 
+    def substitute(self, values: Mapping[str, Expr]) -> Guard:
+        return Guard(self.value.substitute(values), self.limit)
+
 
 @dataclass(frozen=True)
 class Reduction:
@@ -139,6 +142,6 @@ class Nest:
         """Rewrite every index and guard. The caller replaces the axes to match."""
         nest = self.map_accesses(lambda access: access.substitute(values))
         if reduction := nest.reduction:
-            guards = tuple(Guard(guard.value.substitute(values), guard.limit) for guard in reduction.guards)
+            guards = tuple(guard.substitute(values) for guard in reduction.guards)
             return nest.with_reduction(replace(reduction, guards=guards))
         return nest

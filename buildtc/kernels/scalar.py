@@ -12,7 +12,6 @@ from buildtc.kernels.ir import Builder, Var
 
 IDENTITY = {"add": 0.0, "max": -math.inf, "min": math.inf}
 
-_ROUNDER = 1.5 * 2**23  # Adding this leaves no fraction bits in a float32.
 _LN2_HIGH = 355 / 512  # Few bits, so that its product with an exponent is exact.
 
 
@@ -29,7 +28,7 @@ def _polynomial(ir: Builder, x: Var, coefficients: Sequence[float]) -> Var:
 
 
 def _rounded_product(ir: Builder, x: Var, factor: float) -> Var:
-    return ir.compute("sub", ir.compute("fma", x, factor, _ROUNDER), _ROUNDER)
+    return ir.compute("round", ir.compute("mul", x, factor))
 
 
 def _exp(ir: Builder, x: Var) -> Var:

@@ -1,15 +1,26 @@
-"""One kernel spec to one object file."""
+"""One kernel spec to one object file, or to the PTX or OpenCL C of one kernel."""
 
 from __future__ import annotations
 
+from buildtc.kernels import spec
 from buildtc.kernels.codec import decode
-from buildtc.kernels.cpu.loops import emit
-from buildtc.kernels.cpu.tiling import Scheduled, Tiling
+from buildtc.kernels.emit import emit
 from buildtc.stages.signature import Inputs, Outcome, Params
-from buildtc.toolchains.llvm import compile_object
-from buildtc.toolchains.llvm_printer import print_kernel
+from buildtc.toolchains import cpu_printer, opencl_printer, ptx_printer
+
+_PRINTERS = {"cpu": cpu_printer.print_kernel, "cuda": ptx_printer.print_kernel, "opencl": opencl_printer.print_kernel}
+
+
+def source(params: Params) -> str:
+    """LLVM IR or OpenCL C."""
+    return _PRINTERS[params["kind"]](emit(params["name"], decode(params["spec"], *spec.CLASSES)))
 
 
 def run(params: Params, inputs: Inputs) -> Outcome:
-    source = print_kernel(params["name"], emit(decode(params["spec"], Scheduled, Tiling)), params["operands"])
-    return None, {"object": compile_object(source, params["triple"], params["features"])}
+    if params["kind"] == "opencl":
+        return None, {"object": source(params).encode()}
+    from buildtc.toolchains import llvm
+
+    if params["kind"] == "cuda":
+        return None, {"object": llvm.compile_ptx(source(params), params["sm"], params["ptx"]).encode()}
+    return None, {"object": llvm.compile_object(source(params), params["triple"], params["features"])}

@@ -1,15 +1,18 @@
-"""A model's program and its objects to one shared library."""
+"""A model's kernels to one shared library, one PTX module or one OpenCL program."""
 
 from __future__ import annotations
 
 from buildtc.kernels.codec import decode
 from buildtc.stages.signature import Inputs, Outcome, Params
-from buildtc.toolchains import cpu_entry
-from buildtc.toolchains.linker import link_library
-from buildtc.toolchains.llvm import compile_object
+from buildtc.toolchains import linker
 
 
 def run(params: Params, inputs: Inputs) -> Outcome:
-    """Every input but `program` is an object file."""
-    entry = compile_object(cpu_entry.source(params["mod_name"], decode(inputs["program"])), params["triple"])
-    return None, {"code": link_library([entry, *(inputs[name] for name in inputs if name != "program")])}
+    """Every input but a CPU's `program` is a compiled kernel, or the CPU's runtime."""
+    objects = [content for name, content in inputs.items() if name != "program"]
+    if params["kind"] != "cpu":
+        return None, {"code": linker.link_ptx(objects) if params["kind"] == "cuda" else b"\n".join(objects)}
+    from buildtc.toolchains import cpu_entry, llvm
+
+    entry = llvm.compile_object(cpu_entry.source(params["mod_name"], decode(inputs["program"])), params["triple"])
+    return None, {"code": linker.link_library([entry, *objects])}

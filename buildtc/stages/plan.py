@@ -6,20 +6,24 @@ import json
 
 from buildtc.graph import documents, structure
 from buildtc.graph.plan import plan
+from buildtc.graph.scopes import Policy
 from buildtc.kernels.codec import decode, encode
-from buildtc.kernels.cpu.tiling import Machine
+from buildtc.kernels.cpu import Cpu
+from buildtc.kernels.gpu.choices import Gpu
 from buildtc.stages.signature import Inputs, Outcome, Params
 
 
 def run(params: Params, inputs: Inputs) -> Outcome:
-    """The value has each kernel's name, spec and number of operands."""
-    model = decode(inputs["structure"], *structure.CLASSES)
-    planned = plan(model, params["dims"], params["shapes"], Machine(**params["machine"]))
-    operands = {name: len(step.operands) for name, step in planned.launches}
-    kernels = [{"name": name, "spec": spec, "operands": operands[name]} for name, spec in planned.kernels.items()]
-    return kernels, {
+    """The value has each kernel's name and spec."""
+    kind, model = params["kind"], decode(inputs["structure"], *structure.CLASSES)
+    machine = (Cpu if kind == "cpu" else Gpu)(**decode(encode(params["machine"])))  # With tuples for lists.
+    policy = Policy(**params["scopes"] or {}) if kind == "opencl" else None
+    planned = plan(model, params["dims"], params["shapes"], machine, policy)
+    outputs = {
         "recipe": encode(planned.recipe),
-        "program": encode(documents.program(planned)),
-        "graph": json.dumps(documents.graph_json(planned)).encode(),
+        "graph": json.dumps(documents.graph_json(planned, kind)).encode(),
         "metadata": encode(documents.metadata(planned)),
     }
+    if kind == "cpu":
+        outputs["program"] = encode(documents.program(planned))
+    return [{"name": name, "spec": spec} for name, spec in planned.kernels.items()], outputs

@@ -1,15 +1,21 @@
-"""Links object files into a shared library, with the LLD that ships in the ziglang package."""
+"""Joins compiled kernels: PTX into one module, and objects into a library with the ziglang package's LLD."""
 
 from __future__ import annotations
 
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import ziglang
 
 from buildtc.errors import BuildtcError
+
+
+def link_ptx(modules: Sequence[bytes | memoryview]) -> bytes:
+    """The modules have the same header, which ends with the address size, and no names in common."""
+    parts = [bytes(module).partition(b".address_size 64\n") for module in modules]
+    return b"".join([*parts[0][:2], *(body for _, _, body in parts)])
 
 
 def link_library(objects: Iterable[bytes | memoryview]) -> bytes:

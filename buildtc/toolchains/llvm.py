@@ -1,34 +1,56 @@
-"""Compiles LLVM IR to an object file. A fatal error in LLVM ends the process, so only workers call this."""
+"""Compiles LLVM IR to an object file or to PTX. A fatal error in LLVM ends the process, so only workers call this."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 import llvmlite.binding as llvm
 
+from buildtc.errors import BuildtcError
+
+_NVPTX = "nvptx64-nvidia-cuda"
+
 
 def compile_object(source: str, triple: str, features: Sequence[str] = ()) -> bytes:
     """The code uses the architecture's baseline and the listed features, and no others."""
-    machine = _machine(triple, tuple(features))
+    machine = _machine(triple, "x86-64", tuple(features))
+    with _module(source, machine) as module:
+        return bytes(machine.emit_object(module))
+
+
+def compile_ptx(source: str, sm: str, version: str) -> str:
+    machine = _machine(_NVPTX, sm, (f"ptx{version.replace('.', '')}",))
+    with _module(source, machine) as module:
+        ptx = str(machine.emit_assembly(module))
+    # LLVM ignores a version or a chip that it does not know.
+    if re.findall(r"^\.(?:version|target) (.*)$", ptx, re.MULTILINE) != [version, sm]:
+        raise BuildtcError(f"this llvmlite cannot write PTX {version} for {sm}. Choose another pair.")
+    return ptx
+
+
+@contextmanager
+def _module(source: str, machine: llvm.TargetMachine) -> Iterator[llvm.ModuleRef]:
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple = machine.triple
         module.data_layout = str(machine.target_data)
         module.verify()
-        return bytes(machine.emit_object(module))
+        yield module
 
 
 @cache
-def _machine(triple: str, features: tuple[str, ...]) -> llvm.TargetMachine:
+def _start() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     # The schedules order instructions to fit the registers, and reordering them only causes spills.
     llvm.set_option("buildtc", "-enable-misched=false")
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu="x86-64",
-        features=",".join(f"+{feature}" for feature in features),
-        opt=2,
-        reloc="pic",
-        codemodel="small",
-    )
+
+
+@cache
+def _machine(triple: str, cpu: str, features: tuple[str, ...]) -> llvm.TargetMachine:
+    _start()
+    enabled = ",".join(f"+{feature}" for feature in features)
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, enabled, opt=2, reloc="pic", codemodel="small")

@@ -36,8 +36,8 @@ def conv(call: Call) -> View:
 
     positions = [s.position(a.index, tap.index) for s, a, tap in zip(window, spatial, taps[1:], strict=True)]
     guards = inside(window, positions)
-    if guards and (groups == 1 or depth > 1 or per_group not in _NARROW_GROUPS):
-        # Each input is used many times over, so one padded copy costs less than testing for the border.
+    depthwise = groups > 1 and depth == 1 and per_group in _NARROW_GROUPS
+    if guards and graph.copies_to_pad and not depthwise:
         before = [max(0, -position.low) for position in positions]
         after = [max(0, position.high + 1 - size) for position, size in zip(positions, x.shape[2:], strict=True)]
         x = padded(graph, x, [0, 0, *before], [0, 0, *after], graph.literal(0))

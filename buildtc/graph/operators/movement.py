@@ -11,6 +11,8 @@ from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.primitives import Graph, broadcast_shape, check_size
 from buildtc.graph.views import View, whole
 
+_MOST_JOINED = 64  # Tensors that one kernel concatenates. An OpenCL kernel may have only 128 parameters.
+
 
 @operator("Identity")
 def identity(call: Call) -> View:
@@ -132,15 +134,22 @@ def gather(call: Call) -> View:
 @operator("Concat")
 def concat(call: Call) -> View:
     views = call.inputs()
-    shape = list(views[0].shape)
-    dim = call.dim(call.attribute("axis", int), len(shape))
+    dim = call.dim(call.attribute("axis", int), views[0].rank)
     others = {(view.rank, view.shape[:dim], view.shape[dim + 1 :]) for view in views}
     call.require(len(others) == 1, f"the shapes must be equal outside dimension {dim}")
-    pieces, shape[dim] = [], 0
+    return _joined(call.graph, views, dim)
+
+
+def _joined(graph: Graph, views: Sequence[View], dim: int) -> View:
+    if len(views) > _MOST_JOINED:
+        views = [view for view in views if view.shape[dim]] or views[:1]
+        parts = [_joined(graph, views[n : n + _MOST_JOINED], dim) for n in range(0, len(views), _MOST_JOINED)]
+        return _joined(graph, parts, dim)
+    pieces, size = [], 0
     for view in views:
-        pieces.append(([shape[dim] * (other == dim) for other in range(view.rank)], view))
-        shape[dim] += view.shape[dim]
-    return call.graph.assemble(shape, pieces)
+        pieces.append(([size * (other == dim) for other in range(view.rank)], view))
+        size += view.shape[dim]
+    return graph.assemble([*views[0].shape[:dim], size, *views[0].shape[dim + 1 :]], pieces)
 
 
 def padded(graph: Graph, x: View, before: Sequence[int], after: Sequence[int], fill: View) -> View:

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from math import prod
 
-from buildtc.kernels.nest import Axis, Nest, Reduction, volume
+from buildtc.kernels.nest import Nest, Reduction, volume
+from buildtc.kernels.spec import (
+    ELEMENT_BYTES,
+    Scheduled,
+    Spec,
+    Tiling,
+    better_across,
+    even_size,
+    is_outer_product,
+    unrolled_axes,
+    with_lane_axis,
+)
 
-ELEMENT_BYTES = 4
-LINE_BYTES = 64
 _PAGE_BYTES = 4096
 
 # What recent x86 cores have in common.
@@ -23,83 +32,49 @@ _L2_BYTES_PER_CYCLE = 32
 _L3_BYTES_PER_CYCLE = 12
 
 _TILE_OVERHEAD_CYCLES = 12  # Finding a tile's addresses, and leaving its loop.
-_MAX_UNROLLED_TAPS = 11  # Longer windows stay loops, which bounds code size and compile time.
 _CYCLES_PER_PART = 4000  # Less work than this costs more to hand to another thread than to do.
 _ENOUGH_TASKS = 48  # With this many, threads stay balanced whatever their number.
 
 
 @dataclass(frozen=True)
-class Machine:
+class Cpu:
     lanes: int
     registers: int
     l1_bytes: int
     l2_bytes: int
 
+    copies_to_pad = True  # Each input is used many times over, so one copy costs less than the tests.
 
-@dataclass(frozen=True)
-class Tiling:
-    """A tile is the block of outputs that is held in registers. Vectors run along the last axis."""
+    def schedule(self, nest: Nest, whole_vectors: bool) -> Scheduled:
+        return _schedule(nest, self)
 
-    lanes: int
-    tile: tuple[int, ...]  # Elements along each axis.
-    order: tuple[int, ...]  # The loops over tiles, outermost first.
-    shared: int  # How many of those loops are flattened into the tasks that threads share.
-    unrolled: int = 0  # How many of the innermost reduced axes are unrolled.
-    across: bool = False  # Vectors run along the last reduced axis instead.
-    prefetch: bool = False  # Fetch the next block of packed weights while working on this one.
+    def threads(self, nests: tuple[Scheduled, ...]) -> int:
+        return 0
 
 
-@dataclass(frozen=True)
-class Scheduled:
-    """A kernel spec is a tuple of these. It holds no names, so equal layers have equal specs."""
-
-    nest: Nest
-    tiling: Tiling
-
-
-@cache
-def schedule(nest: Nest, machine: Machine) -> Scheduled:
-    """`nest` has flat offsets and canonical axes."""
-    reduction = nest.reduction
-    across = reduction is not None and _better_across(nest, reduction)
-    guarded = reduction and nest.axes and any(g.value.uses(nest.axes[-1].name) for g in reduction.guards)
-    if across or guarded or not nest.axes:
-        # All lanes of a vector must pass the same guards. An axis of one element gives them one to run along.
-        nest = replace(nest, axes=(*nest.axes, Axis("lane", 1)))
-    if reduction is None or across or not reduction.axes:
-        tiling = _streaming(nest, machine, across)
-    elif len(reduction.factors) == 2 and not reduction.guards and not reduction.factors[0].uses(nest.axes[-1]):
-        tiling = _contraction(nest, reduction, machine)
-    else:
-        tiling = _window(nest, reduction, machine)
-    return Scheduled(nest, tiling)
-
-
-def useful_parts(spec: Sequence[Scheduled]) -> int:
+def useful_parts(spec: Spec) -> int:
     """The most parts that are worth sharing among threads."""
-    vectors = sum((s.nest.work + 4 * volume(s.nest.axes)) / min(s.tiling.lanes, _along(s).extent) for s in spec)
+    vectors = 0.0
+    for scheduled in spec.nests:
+        nest, tiling = scheduled.nest, scheduled.choice
+        assert isinstance(tiling, Tiling)
+        along = nest.reduction.axes[-1] if nest.reduction and tiling.across else nest.axes[-1]
+        vectors += (nest.work + 4 * volume(nest.axes)) / min(tiling.lanes, along.extent)
     return max(1, int(vectors / _FMAS_PER_CYCLE / _CYCLES_PER_PART))
 
 
-def _along(scheduled: Scheduled) -> Axis:
-    nest = scheduled.nest
-    return nest.reduction.axes[-1] if nest.reduction and scheduled.tiling.across else nest.axes[-1]
+@cache
+def _schedule(nest: Nest, machine: Cpu) -> Scheduled:
+    reduction, across = nest.reduction, better_across(nest)
+    nest = with_lane_axis(nest, across)
+    if reduction is None or across or not reduction.axes:
+        return Scheduled(nest, _streaming(nest, machine, across))
+    if is_outer_product(nest, reduction) and not reduction.guards:
+        return Scheduled(nest, _contraction(nest, reduction, machine))
+    return Scheduled(nest, _window(nest, reduction, machine))
 
 
-def _better_across(nest: Nest, reduction: Reduction) -> bool:
-    """Whether the factors are adjacent along the last reduced axis, and not along the output."""
-
-    def adjacent(axes: tuple[Axis, ...]) -> bool:
-        return bool(axes) and all(f.offset.stride(axes[-1].name) in (0, 1) for f in reduction.factors)
-
-    if reduction.guards or adjacent(nest.axes) or not adjacent(reduction.axes):
-        return False
-    return all(factor.uses(reduction.axes[-1]) for factor in reduction.factors) and (
-        not nest.axes or reduction.axes[-1].extent >= 8
-    )
-
-
-def _tiling(nest: Nest, machine: Machine, tile: tuple[int, ...], order: list[int] | None = None) -> Tiling:
+def _tiling(nest: Nest, machine: Cpu, tile: tuple[int, ...], order: list[int] | None = None) -> Tiling:
     """`tile` covers the last axes. The innermost loop stays within a task if that leaves enough tasks."""
     tile = (*[1] * len(nest.axes), *tile)[-len(nest.axes) :]
     order = order or list(range(len(tile)))
@@ -108,7 +83,7 @@ def _tiling(nest: Nest, machine: Machine, tile: tuple[int, ...], order: list[int
     return Tiling(machine.lanes, tile, tuple(order), shared)
 
 
-def _streaming(nest: Nest, machine: Machine, across: bool) -> Tiling:
+def _streaming(nest: Nest, machine: Cpu, across: bool) -> Tiling:
     if across:  # Independent sums hide the latency of each.
         return replace(_tiling(nest, machine, (_FMA_LATENCY, 1)), across=True)
     # A short formula on adjacent elements is unrolled to pay for its loop. Any other would only compile slower.
@@ -124,7 +99,7 @@ def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
         yield extent % size, 1
 
 
-def _contraction(nest: Nest, reduction: Reduction, machine: Machine) -> Tiling:
+def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
     """Rows of broadcast values times vectors of weights, in the tile that takes the fewest cycles."""
     data, weights = reduction.factors
     *outer, columns = nest.axes
@@ -168,16 +143,13 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Machine) -> Tiling:
     return replace(_tiling(nest, machine, tile, order), prefetch=height * width > y * x)
 
 
-def _window(nest: Nest, reduction: Reduction, machine: Machine) -> Tiling:
+def _window(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
     """Depthwise convolution and pooling: neighbouring outputs share the inputs that they load."""
     *outer, _ = nest.axes
-    taps = [axis.extent for axis in reduction.axes]
-    if not outer or taps[-1] > _MAX_UNROLLED_TAPS:
+    unrolled = unrolled_axes(reduction)
+    if not outer or not unrolled:
         return _tiling(nest, machine, (machine.lanes * _FMA_LATENCY,))
-    unrolled = 2 if len(taps) > 1 and prod(taps[-2:]) <= _MAX_UNROLLED_TAPS else 1
     rows = 2 if unrolled == 2 and len(outer) > 1 and machine.registers >= 32 else 1
-    spare = machine.registers - 2 - rows * taps[-1]
-    widest = max(1, min(2 * _FMA_LATENCY, spare // rows))
-    # Equal tiles, as wide as the registers allow.
-    width = -(-outer[-1].extent // -(-outer[-1].extent // widest))
+    spare = machine.registers - 2 - rows * reduction.axes[-1].extent
+    width = even_size(outer[-1].extent, min(2 * _FMA_LATENCY, spare // rows))
     return replace(_tiling(nest, machine, (rows, width, machine.lanes)), unrolled=unrolled)

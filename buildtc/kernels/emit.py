@@ -1,0 +1,23 @@
+"""From a spec to kernel IR."""
+
+from __future__ import annotations
+
+from buildtc.kernels.gpu.choices import grid
+from buildtc.kernels.gpu.contraction import emit_staged
+from buildtc.kernels.gpu.images import ImageBuilder
+from buildtc.kernels.gpu.reduction import emit_split
+from buildtc.kernels.ir import Kernel
+from buildtc.kernels.loops import emit_tiled
+from buildtc.kernels.spec import Spec, Splitting, Staging
+
+
+def emit(name: str, spec: Spec) -> Kernel:
+    ir = ImageBuilder(spec.images)
+    for scheduled in spec.nests:
+        if isinstance(scheduled.choice, Staging):
+            emit_staged(ir, scheduled.nest, scheduled.choice)
+        elif isinstance(scheduled.choice, Splitting):
+            emit_split(ir, scheduled.nest, scheduled.choice)
+        else:
+            emit_tiled(ir, scheduled.nest, scheduled.choice)
+    return Kernel(name, tuple(map(bool, spec.images)), spec.threads, grid(spec).shared if spec.threads else 0, ir.body)

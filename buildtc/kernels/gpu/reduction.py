@@ -1,0 +1,61 @@
+"""Emits a `Splitting`: threads share each long reduction, and combine their parts through shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from buildtc.artifacts.expressions import Expr, symbol, unravel
+from buildtc.kernels.ir import GROUP, SHARED, THREAD, Builder
+from buildtc.kernels.nest import Axis, Guard, Nest, volume
+from buildtc.kernels.scalar import IDENTITY
+from buildtc.kernels.spec import Splitting
+from buildtc.kernels.tile import Point, Tile
+from buildtc.kernels.vectors import LANE
+
+_RADIX = 8  # Parts that one thread combines between two barriers.
+
+
+def split_groups(nest: Nest, splitting: Splitting) -> int:
+    return -(-volume(nest.axes) // (splitting.columns * splitting.points))
+
+
+def place_of(axes: Sequence[Axis], position: Expr) -> dict[str, Expr]:
+    """The point that is `position` elements into the axes."""
+    return dict(zip((axis.name for axis in axes), unravel(position, [axis.extent for axis in axes]), strict=True))
+
+
+def emit_split(ir: Builder, nest: Nest, splitting: Splitting) -> None:
+    reduction, width, splits = nest.reduction, splitting.columns, splitting.splits
+    assert reduction
+    # Neighbouring threads read neighbouring elements.
+    extents = (splitting.points, splits) if splitting.across else (splits, splitting.points)
+    thread = symbol(THREAD, prod(extents))
+    point, part = unravel(thread, extents)[:: 1 if splitting.across else -1]
+    next_part = 1 if splitting.across else splitting.points
+    task = symbol(GROUP, split_groups(nest, splitting)) * splitting.points + point
+    valid = Guard(task, volume(nest.axes) // width)
+    tile = Tile(ir, nest, width, [Point(place_of(nest.axes, task * width + symbol(LANE, width)), width)])
+
+    total = ir.constant(IDENTITY[reduction.combine], splitting.lanes)
+    stride = splitting.lanes // width
+    count = volume(reduction.axes) // stride
+    with ir.when(valid), ir.share(count, part, splits) as position:
+        tap = place_of(reduction.axes, position * stride + symbol(LANE, stride))
+        tile.accumulate(reduction, [total], [tap], across=stride * splitting.across)
+    if stride > 1:
+        total = ir.reduce(reduction.combine, total)
+
+    holders = splits
+    while holders > 1:
+        with ir.when(Guard(part, holders)):
+            ir.store(SHARED, thread * width, total, width)
+        ir.barrier()
+        remaining = max(1, holders // _RADIX)
+        with ir.when(Guard(part, remaining)):
+            for other in range(remaining, holders, remaining):
+                partial = ir.load(SHARED, (thread + other * next_part) * width, width, width)
+                ir.update(total, reduction.combine, total, partial)
+        holders = remaining
+    with ir.when(valid, Guard(part, 1)):
+        tile.finish_partial(reduction, [total])

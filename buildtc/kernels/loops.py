@@ -1,0 +1,131 @@
+"""Emits a `Tiling`: the loops around tiles, and within them. Every output is computed once, by one thread."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import pairwise, product
+from math import prod
+from typing import NamedTuple
+
+from buildtc.artifacts.expressions import ZERO, Expr, as_expr, dot, symbol, unravel
+from buildtc.kernels.ir import Builder, Var
+from buildtc.kernels.nest import Nest, Reduction, volume
+from buildtc.kernels.scalar import IDENTITY
+from buildtc.kernels.spec import ELEMENT_BYTES, LINE_BYTES, Tiling
+from buildtc.kernels.tile import Place, Point, Tile
+from buildtc.kernels.vectors import LANE
+
+
+class _Run(NamedTuple):
+    """Consecutive tiles along one axis that use the same code."""
+
+    first: int
+    length: int
+    size: int
+
+
+class _Span(NamedTuple):
+    """Where a tile lies along one axis."""
+
+    start: Expr
+    size: int
+
+
+def emit_tiled(ir: Builder, nest: Nest, tiling: Tiling) -> None:
+    counts = tiling.tasks(nest)
+    with ir.loop(prod(counts.values()), shared=True) as task:
+        numbers = map(ir.let, unravel(task, list(counts.values())), counts.values())
+        _Loops(ir, nest, tiling, dict(zip(counts, numbers, strict=True))).place({})
+
+
+class _Loops:
+    def __init__(self, ir: Builder, nest: Nest, tiling: Tiling, numbers: dict[int, Expr]) -> None:
+        self._ir, self._nest, self._tiling, self._numbers = ir, nest, tiling, numbers
+
+    def place(self, spans: dict[int, _Span]) -> None:
+        """Place the tile along the next axis: where the task says, or else by a loop."""
+        ir, tiling = self._ir, self._tiling
+        if len(spans) == len(tiling.order):
+            self._tile([spans[axis] for axis in sorted(spans)])
+            return
+        axis = tiling.order[len(spans)]
+        for run in self._runs(axis):
+            task = self._numbers.get(axis)
+            with ir.loop(run.length) if task is None else ir.within(task - run.first, run.length) as number:
+                self.place(spans | {axis: _Span((number + run.first) * tiling.tile[axis], run.size)})
+
+    def _runs(self, position: int) -> Iterator[_Run]:
+        """The whole tiles, and what is left over. Along the width of a padded window, the tiles at the edges
+        get code of their own, so that no guard is left to test between neighbouring taps."""
+        nest, tiling = self._nest, self._tiling
+        axis, size = nest.axes[position], tiling.tile[position]
+        whole, left_over = divmod(axis.extent, size)
+        cuts = {0, whole}
+        if whole and tiling.unrolled and position == len(nest.axes) - 2 and nest.reduction:
+            for guard in nest.reduction.guards:
+                if guard.value.uses(axis.name) and guard.value.low < 0:
+                    cuts.add(1)
+                if guard.value.uses(axis.name) and guard.value.high >= guard.limit and not left_over:
+                    cuts.add(whole - 1)
+        for first, end in pairwise(sorted(cuts)):
+            yield _Run(first, end - first, size)
+        if left_over:
+            yield _Run(whole, 1, left_over)
+
+    def _tile(self, spans: Sequence[_Span]) -> None:
+        ir, tiling, reduction = self._ir, self._tiling, self._nest.reduction
+        *rows, columns = spans
+        # The narrowest vector that covers the tile, since masked moves are slow on some cores.
+        lanes = min(tiling.lanes, 1 << (columns.size - 1).bit_length())
+        names, points = [axis.name for axis in self._nest.axes], []
+        for *steps, column in product(*(range(row.size) for row in rows), range(0, columns.size, lanes)):
+            active = min(lanes, columns.size - column)
+            place = [row.start + step for row, step in zip(rows, steps, strict=True)]
+            place.append(columns.start + column + symbol(LANE, active))
+            points.append(Point(dict(zip(names, place, strict=True)), active))
+        tile = Tile(ir, self._nest, lanes, points)
+        if reduction is None:
+            tile.finish([])
+        elif tiling.across:
+            totals = [ir.constant(IDENTITY[reduction.combine], tiling.lanes) for _ in points]
+            self._reduce_across(tile, reduction, totals)
+            tile.finish_partial(reduction, [ir.reduce(reduction.combine, total) for total in totals])
+        else:
+            totals = tile.start(reduction)
+            looped = len(reduction.axes) - tiling.unrolled
+            with ExitStack() as loops:
+                step = {axis.name: loops.enter_context(ir.loop(axis.extent)) for axis in reduction.axes[:looped]}
+                taps = product(*([(a.name, as_expr(n)) for n in range(a.extent)] for a in reduction.axes[looped:]))
+                tile.accumulate(reduction, totals, [step | dict(tap) for tap in taps])
+                if tiling.prefetch:
+                    self._prefetch(reduction, spans, step)
+            tile.finish(totals)
+
+    def _reduce_across(self, tile: Tile, reduction: Reduction, totals: list[Var]) -> None:
+        ir, lanes = self._ir, self._tiling.lanes
+        *outer, last = reduction.axes
+        whole, left_over = divmod(last.extent, lanes)
+        with ExitStack() as loops:
+            place = {axis.name: loops.enter_context(ir.loop(axis.extent)) for axis in outer}
+            for start, count, active in ((0, whole, lanes), (whole * lanes, 1, left_over)):
+                if count and active:
+                    with ir.loop(count) as step:
+                        position = step * lanes + start + symbol(LANE, active)
+                        tile.accumulate(reduction, totals, [place | {last.name: position}], across=active)
+
+    def _prefetch(self, reduction: Reduction, spans: Sequence[_Span], step: Place) -> None:
+        """The tiles that share a block of packed weights each fetch their part of the block after it."""
+        weights, block = reduction.factors[1], self._tiling.columns
+        sharing, number, origin = 1, ZERO, dict.fromkeys(step, ZERO)
+        for axis, span, size in zip(self._nest.axes, spans, self._tiling.tile, strict=True):
+            origin[axis.name] = span.start
+            if not weights.uses(axis):
+                count = -(-axis.extent // size)
+                sharing, number = sharing * count, number * count + span.start // size
+        depth, part = volume(reduction.axes), -(-block // sharing)
+        strides = [volume(reduction.axes[position + 1 :]) for position in range(len(reduction.axes))]
+        done = dot((step[axis.name] for axis in reduction.axes), strides)
+        following = weights.offset.substitute(origin) + depth * block
+        for line in range(0, part, LINE_BYTES // ELEMENT_BYTES):
+            self._ir.prefetch(weights.tensor, following + (number * depth + done) * part + line)

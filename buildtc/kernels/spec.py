@@ -1,0 +1,142 @@
+"""A kernel spec: what to compute, and the choices of a schedule. It holds no names, so equal layers are equal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Protocol
+
+from buildtc.kernels.nest import Axis, Nest, Reduction
+
+ELEMENT_BYTES = 4
+LINE_BYTES = 64
+
+_MAX_UNROLLED_TAPS = 11  # Longer windows stay loops, which bounds code size and compile time.
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Each thread computes whole tiles, in its registers. Vectors run along the last axis."""
+
+    lanes: int
+    tile: tuple[int, ...]  # Elements along each axis.
+    order: tuple[int, ...]  # The loops over tiles, outermost first.
+    shared: int  # How many of those loops are flattened into the tasks that threads share.
+    unrolled: int = 0  # How many of the innermost reduced axes are unrolled.
+    across: bool = False  # Vectors run along the last reduced axis instead.
+    prefetch: bool = False  # Fetch the next block of packed weights while working on this one.
+
+    @property
+    def columns(self) -> int:
+        return self.tile[-1]
+
+    def tasks(self, nest: Nest) -> dict[int, int]:
+        """The number of tiles along each shared axis."""
+        return {axis: -(-nest.axes[axis].extent // self.tile[axis]) for axis in self.order[: self.shared]}
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """A GPU group computes `points` vectors of a reduction, with `splits` threads on each."""
+
+    lanes: int
+    points: int
+    splits: int
+    across: bool  # Vectors run along the last reduced axis, and each point is one element.
+
+    @property
+    def columns(self) -> int:
+        return 1 if self.across else self.lanes
+
+
+@dataclass(frozen=True)
+class Staging:
+    """A GPU group computes a block of a contraction, from operands that it stages in shared memory."""
+
+    tile: tuple[int, int]  # The rows and the columns that one thread holds.
+    threads: tuple[int, int]  # Threads along the rows and along the columns.
+    slices: int  # Sets of such threads, each on its own part of a stage's depth.
+    depth: int  # Of a stage.
+    widths: tuple[int, int]  # Elements in one load, of each operand.
+    specialised: tuple[bool, bool]  # Whether each operand is left to the threads that only load.
+    loaders: int  # Those threads. They take the lowest ids.
+    asynchronous: bool
+
+    @property
+    def rows(self) -> int:
+        return self.tile[0] * self.threads[0]
+
+    @property
+    def columns(self) -> int:
+        return self.tile[1] * self.threads[1]
+
+    @property
+    def workers(self) -> int:
+        return prod(self.threads) * self.slices
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    nest: Nest
+    choice: Tiling | Splitting | Staging
+
+
+@dataclass(frozen=True)
+class Spec:
+    nests: tuple[Scheduled, ...]
+    images: tuple[int, ...]  # For each operand, the result first: its width if it is an image, or 0.
+    threads: int  # In a GPU's group. 0 on a CPU.
+
+
+CLASSES = (Tiling, Splitting, Staging, Scheduled, Spec)
+
+
+class Machine(Protocol):
+    """A target, as planning sees it."""
+
+    @property
+    def copies_to_pad(self) -> bool:
+        """Whether a dense convolution should read a padded copy of its input, rather than test for the border."""
+
+    def schedule(self, nest: Nest, whole_vectors: bool) -> Scheduled:
+        """`nest` has flat offsets and canonical axes. An image can only be written in `whole_vectors`."""
+
+    def threads(self, nests: tuple[Scheduled, ...]) -> int: ...
+
+
+def with_lane_axis(nest: Nest, across: bool) -> Nest:
+    """All lanes of a vector pass the same guards. If the last axis cannot carry them, one of one element does."""
+    reduction = nest.reduction
+    guarded = reduction and nest.axes and any(guard.value.uses(nest.axes[-1].name) for guard in reduction.guards)
+    return replace(nest, axes=(*nest.axes, Axis("lane", 1))) if across or guarded or not nest.axes else nest
+
+
+def better_across(nest: Nest) -> bool:
+    """Whether the factors are adjacent along the last reduced axis, and not along the output."""
+    reduction = nest.reduction
+    if reduction is None or reduction.guards:
+        return False
+
+    def adjacent(axes: tuple[Axis, ...]) -> bool:
+        return bool(axes) and all(factor.offset.stride(axes[-1].name) in (0, 1) for factor in reduction.factors)
+
+    if adjacent(nest.axes) or not adjacent(reduction.axes):
+        return False
+    last = reduction.axes[-1]
+    return all(factor.uses(last) for factor in reduction.factors) and (not nest.axes or last.extent >= 8)
+
+
+def is_outer_product(nest: Nest, reduction: Reduction) -> bool:
+    """Whether one value of the first factor serves every lane."""
+    return len(reduction.factors) == 2 and not reduction.factors[0].uses(nest.axes[-1])
+
+
+def unrolled_axes(reduction: Reduction) -> int:
+    """How many of a window's innermost axes are worth unrolling."""
+    taps = [axis.extent for axis in reduction.axes]
+    return sum(count <= len(taps) and prod(taps[-count:]) <= _MAX_UNROLLED_TAPS for count in (1, 2))
+
+
+def even_size(extent: int, most: int) -> int:
+    """The size of the fewest, most equal tiles of at most `most`."""
+    return -(-extent // -(-extent // max(1, most)))

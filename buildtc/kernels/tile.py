@@ -1,0 +1,110 @@
+"""The outputs that one thread holds in registers: reduce into them, apply the fused formula, store them.
+
+The same code serves every primitive, vector width and back end. Points of a tile that read the same elements
+share one load, and that alone makes a contraction an outer product and a window slide.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from buildtc.artifacts.expressions import Expr
+from buildtc.kernels import scalar, vectors
+from buildtc.kernels.ir import Builder, Var
+from buildtc.kernels.nest import Access, Apply, Guard, Nest, Reduction
+
+Place = Mapping[str, Expr]  # A value for each axis.
+
+
+class Point(NamedTuple):
+    """One vector of outputs."""
+
+    place: Place
+    active: int
+
+
+class _Term(NamedTuple):
+    """One product, and the number of the point whose total it goes into."""
+
+    offsets: list[Expr]
+    point: int
+
+
+class Tile:
+    def __init__(self, ir: Builder, nest: Nest, lanes: int, points: Sequence[Point]) -> None:
+        self._ir, self._nest, self._lanes, self._points = ir, nest, lanes, points
+        self._loaded: dict[tuple[int, Expr, int], Var] = {}
+
+    def start(self, reduction: Reduction) -> list[Var]:
+        """A total for each point, holding the initial value."""
+        if initial := reduction.initial:
+            return [self._ir.compute("copy", self._read(initial, point)) for point in self._points]
+        return [self._ir.constant(scalar.IDENTITY[reduction.combine], self._lanes) for _ in self._points]
+
+    def accumulate(self, reduction: Reduction, totals: Sequence[Var], taps: Sequence[Place], across: int = 0) -> None:
+        """Add the given taps to every total. Terms with the same open guards share one branch.
+
+        `across` is the number of active lanes when they run along a reduced axis, and not along the points'.
+        """
+        branches: dict[tuple[Guard, ...], list[_Term]] = {}
+        for number, point in enumerate(self._points):
+            offsets = [factor.offset.substitute(point.place) for factor in reduction.factors]
+            guards = [guard.substitute(point.place) for guard in reduction.guards]
+            guards = [guard for guard in guards if not guard.always]
+            for tap in taps:
+                tests = [guard.substitute(tap) for guard in guards]
+                if not any(test.never for test in tests):
+                    term = _Term([offset.substitute(tap) for offset in offsets], number)
+                    branches.setdefault(tuple(test for test in tests if not test.always), []).append(term)
+        identity = scalar.IDENTITY[reduction.combine]
+        for open_guards, terms in branches.items():
+            self._loaded = {}
+            with self._ir.when(*open_guards):
+                # In the order of the first factor, each of its values is loaded, used up and dropped.
+                for offsets, number in sorted(terms, key=lambda term: term.offsets[0].constant):
+                    total, point = totals[number], self._points[number]
+                    factors = [
+                        self._load(factor.tensor, offset, total.lanes, across or self._active(offset, point), identity)
+                        for factor, offset in zip(reduction.factors, offsets, strict=True)
+                    ]
+                    self._ir.update(total, "fma" if len(factors) == 2 else reduction.combine, *factors, total)
+        self._loaded = {}
+
+    def finish_partial(self, reduction: Reduction, totals: Sequence[Var]) -> None:
+        """For totals that did not come from `start`, and so still lack the initial value."""
+        if initial := reduction.initial:
+            pairs = zip(totals, self._points, strict=True)
+            totals = [self._ir.compute(reduction.combine, total, self._read(initial, point)) for total, point in pairs]
+        self.finish(totals)
+
+    def finish(self, totals: Sequence[Var]) -> None:
+        # Column by column, so that few of the values shared down a column are live at once.
+        column = self._nest.axes[-1].name
+        for number, point in sorted(enumerate(self._points), key=lambda pair: pair[1].place[column]):
+            values: list[Var] = []
+            for step in self._nest.steps:
+                if isinstance(step, Reduction):
+                    values.append(totals[number])
+                elif isinstance(step, Access):
+                    values.append(self._read(step, point))
+                elif isinstance(step, Apply):
+                    values.append(scalar.apply(self._ir, step.op, [values[arg] for arg in step.args]))
+                else:
+                    values.append(self._ir.constant(step, self._lanes))
+            store = self._nest.store.substitute(point.place)
+            vectors.store(self._ir, store.tensor, store.offset, values[-1], point.active)
+
+    def _active(self, offset: Expr, point: Point) -> int:
+        """One broadcast serves whole and partial vectors alike."""
+        return point.active if offset.uses(vectors.LANE) else self._lanes
+
+    def _read(self, access: Access, point: Point) -> Var:
+        offset = access.offset.substitute(point.place)
+        return self._load(access.tensor, offset, self._lanes, self._active(offset, point), 0.0)
+
+    def _load(self, operand: int, offset: Expr, lanes: int, active: int, fill: float) -> Var:
+        key = (operand, offset, active)
+        if key not in self._loaded:
+            self._loaded[key] = vectors.load(self._ir, operand, offset, lanes, active, fill)
+        return self._loaded[key]

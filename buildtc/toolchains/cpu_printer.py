@@ -1,0 +1,53 @@
+"""Prints a CPU kernel: `void name(ptr operands, i64 part, i64 parts, ptr context)`, which does one of `parts`
+equal parts of each shared loop."""
+
+from __future__ import annotations
+
+from buildtc.kernels import ir
+from buildtc.toolchains.llvm_printer import Printer, constants, splat, suffix, vector_type
+
+
+def print_kernel(kernel: ir.Kernel) -> str:
+    printer = _CpuPrinter("i64")
+    for operand in range(len(kernel.images)):
+        slot = printer.emit(f"getelementptr ptr, ptr %operands, i64 {operand}")
+        printer.lines.append(f"%operand{operand} = load ptr, ptr {slot}")
+    printer.block(kernel.body)
+    signature = f"void @{kernel.name}(ptr %operands, i64 %part, i64 %parts, ptr %context)"
+    return printer.function(f'define hidden {signature} nounwind "min-legal-vector-width"="512"')
+
+
+def _mask(var: ir.Var, active: int) -> str:
+    return constants("i1", tuple(int(lane < active) for lane in range(var.lanes)))
+
+
+class _CpuPrinter(Printer):
+    def pointer(self, operand: int) -> str:
+        return f"ptr %operand{operand}"
+
+    def particular(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Load(target, operand, offset, active, fill):
+                vector, address = vector_type(target), self.address(operand, offset)
+                if active == target.lanes:
+                    self.values[target] = self.emit(f"load {vector}, {address}, align 4")
+                else:
+                    args = (address, _mask(target, active), f"{vector} {splat(target, fill)}")
+                    self.values[target] = self.call(vector, f"masked.load.{suffix(target)}.p0", *args)
+            case ir.Store(operand, offset, value, active):
+                address = self.address(operand, offset)
+                if active == value.lanes:
+                    self.lines.append(f"store {self.typed(value)}, {address}, align 4")
+                else:
+                    self.call(
+                        "void", f"masked.store.{suffix(value)}.p0", self.typed(value), address, _mask(value, active)
+                    )
+            case ir.Prefetch(operand, offset):  # For reading, into L2.
+                self.call("void", "prefetch.p0", self.address(operand, offset), "i32 0", "i32 2", "i32 1")
+            case ir.Loop(_, extent):
+                rounds = self.indices.value(extent)
+                scaled = self.emit(f"mul i64 {rounds}, %part")
+                bounds = (scaled, self.emit(f"add i64 {scaled}, {rounds}"))
+                self.loop(statement, *(self.emit(f"udiv i64 {bound}, %parts") for bound in bounds))
+            case _:
+                super().particular(statement)

@@ -1,0 +1,67 @@
+"""Turns shape expressions into integer operations, each done once in a block and those inside it."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from buildtc.artifacts.expressions import Atom, Expr
+from buildtc.kernels.nest import Guard
+
+
+class Indices:
+    """`operation(op, a, b)` emits add, mul, min, and, or the unsigned div or below, and returns the result's name."""
+
+    def __init__(self, operation: Callable[[str, str, str], str]) -> None:
+        self._operation = operation
+        self._known: ChainMap[object, str] = ChainMap()
+        self.symbols: dict[str, str] = {}
+        self.largest = 0  # A bound on the size of every value so far.
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+
+    def once(self, key: object, make: Callable[[], str]) -> str:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def value(self, value: Expr) -> str:
+        if not value.terms:
+            self.largest = max(self.largest, abs(value.constant))
+            return str(value.constant)
+        total = self.once(value.terms, lambda: self._sum(value))
+        self.largest = max(self.largest, abs(value.low), abs(value.high), abs(value.constant))
+        return self._apply("add", total, str(value.constant)) if value.constant else total
+
+    def condition(self, guards: tuple[Guard, ...]) -> str:
+        self.largest = max(self.largest, *(guard.limit for guard in guards))
+        result, *rest = (self._apply("below", self.value(guard.value), str(guard.limit)) for guard in guards)
+        for test in rest:
+            result = self._apply("and", result, test)
+        return result
+
+    def _sum(self, value: Expr) -> str:
+        self.largest = max(self.largest, sum(abs(f) * max(-atom.low, atom.high) for atom, f in value.terms))
+        total, *rest = (self._apply("mul", self._atom(a), str(f)) if f != 1 else self._atom(a) for a, f in value.terms)
+        for term in rest:
+            total = self._apply("add", total, term)
+        return total
+
+    def _atom(self, atom: Atom) -> str:
+        return self.symbols[atom.name] if atom.kind == "symbol" else self.once(atom, lambda: self._compound(atom))
+
+    def _compound(self, atom: Atom) -> str:
+        left, right = atom.args
+        if atom.kind != "floordiv":
+            return self._apply("mul" if atom.kind == "product" else "min", self.value(left), self.value(right))
+        shift = max(0, -(left.low // right.constant))  # Made positive, where truncating is rounding down.
+        quotient = self._apply("div", self.value(left + right * shift), self.value(right))
+        return self._apply("add", quotient, str(-shift)) if shift else quotient
+
+    def _apply(self, op: str, left: str, right: str) -> str:
+        return self.once((op, left, right), lambda: self._operation(op, left, right))

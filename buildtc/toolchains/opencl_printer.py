@@ -1,0 +1,192 @@
+"""Prints kernel IR as OpenCL C 1.2. Only numbers and generated names reach the source, never a user's text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import count
+
+from buildtc.artifacts.expressions import Expr
+from buildtc.kernels import ir
+from buildtc.kernels.ir import Kernel, Statement, Var
+from buildtc.toolchains.indices import Indices
+
+_TYPES = {"float32": "float"}
+_OPERATIONS = {
+    "copy": "{0}",
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "fma": "{0} * {1} + {2}",
+    "sqrt": "sqrt({0})",
+    "abs": "fabs({0})",
+    "round": "rint({0})",
+    "max": "(isnan({0}) | ({0} > {1})) ? {0} : {1}",
+    "min": "(isnan({0}) | ({0} < {1})) ? {0} : {1}",
+    "pick": "({0} < {1}) ? {2} : {3}",
+    "pow2": "as_float{lanes}(as_uint{lanes}(convert_int{lanes}({0}) + 127) << 23)",
+}
+_INDEX_OPERATIONS = {
+    "add": "{0} + {1}",
+    "mul": "{0} * {1}",
+    "min": "min(({type}){0}, ({type}){1})",
+    "div": "(u{type}){0} / (u{type}){1}",
+    "below": "(u{type}){0} < (u{type}){1}",
+    "and": "{0} & {1}",
+}
+
+
+def print_kernel(kernel: Kernel) -> str:
+    printer = _Printer(kernel, "int")
+    if printer.indices.largest >= 2**31:
+        printer = _Printer(kernel, "long")
+    return "\n".join([*printer.lines, ""])
+
+
+def _lanes(count: int) -> str:
+    return str(count) if count > 1 else ""
+
+
+def _type(var: Var) -> str:
+    return _TYPES[var.dtype] + _lanes(var.lanes)
+
+
+def _literal(value: float) -> str:
+    value = ir.as_float32(value)
+    if math.isfinite(value):
+        return f"{value:.9e}f"
+    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+
+
+def _lane(var: Var, lane: int) -> str:
+    return f"v{var.number}.s{lane:x}" if var.lanes > 1 else f"v{var.number}"
+
+
+def _operand(number: int) -> str:
+    return "stage" if number == ir.SHARED else f"operand{number}"
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel, index_type: str) -> None:
+        self.lines: list[str] = []
+        self.indices = Indices(self._index_operation)
+        self._kernel, self._index_type, self._depth, self._numbers = kernel, index_type, 1, count()
+        self._declared: set[Var] = set()
+        parameters = [
+            f"{'read_only' if number else 'write_only'} image2d_t {_operand(number)}"
+            if image
+            else f"global {'const ' * bool(number)}float *restrict {_operand(number)}"
+            for number, image in enumerate(kernel.images)
+        ]
+        self.lines.append(f"kernel __attribute__((reqd_work_group_size({kernel.threads}, 1, 1)))")
+        self.lines.append(f"void {kernel.name}({', '.join(parameters)}) {{")
+        if kernel.shared:
+            self._line(f"local float {_operand(ir.SHARED)}[{kernel.shared}] __attribute__((aligned(16)));")
+        self._let(ir.THREAD, "get_local_id(0)")
+        self._let(ir.GROUP, "get_group_id(0)")
+        self._statements(kernel.body)
+        self.lines.append("}")
+
+    def _line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+    def _let(self, name: str, value: str) -> str:
+        self._line(f"const {self._index_type} {name} = {value};")
+        self.indices.symbols[name] = name
+        return name
+
+    def _index_operation(self, op: str, left: str, right: str) -> str:
+        return self._let(f"t{next(self._numbers)}", _INDEX_OPERATIONS[op].format(left, right, type=self._index_type))
+
+    def _set(self, target: Var, value: str) -> None:
+        self._line(f"{'' if target in self._declared else f'{_type(target)} '}v{target.number} = {value};")
+        self._declared.add(target)
+
+    def _block(self, opening: str, body: Sequence[Statement]) -> None:
+        self._line(f"{opening} {{")
+        self._depth += 1
+        with self.indices.block():
+            self._statements(body)
+        self._depth -= 1
+        self._line("}")
+
+    def _statements(self, body: Sequence[Statement]) -> None:
+        index = self.indices.value
+        for statement in body:
+            match statement:
+                case ir.Compute(target):
+                    self._set(target, self._compute(statement))
+                case ir.Shuffle(target, source, picks):
+                    self._set(target, f"({_type(target)})({', '.join(_lane(source, pick) for pick in picks)})")
+                case ir.Extract(target, source, lane):
+                    lanes = range(max(0, lane.low), min(source.lanes - 1, lane.high) + 1)
+                    choices = "".join(f"{index(lane)} == {n} ? {_lane(source, n)} : " for n in lanes[:-1])
+                    self._set(target, choices + _lane(source, lanes[-1]))
+                case ir.Load(target):
+                    self._set(target, self._load(statement))
+                case ir.Store():
+                    self._store(statement)
+                case ir.ReadImage(target, operand, x, y):
+                    self._set(target, f"read_imagef({_operand(operand)}, (int2)((int){index(x)}, (int){index(y)}))")
+                case ir.WriteImage(operand, x, y, value):
+                    place = f"(int2)((int){index(x)}, (int){index(y)})"
+                    self._line(f"write_imagef({_operand(operand)}, {place}, v{value.number});")
+                case ir.Barrier():
+                    self._line("barrier(CLK_LOCAL_MEM_FENCE);")
+                case ir.Let(name, position):
+                    self._let(name, index(position))
+                case ir.If(guards, inside):
+                    self._block(f"if ({self.indices.condition(guards)})", inside)
+                case ir.Loop(name, extent, True, inside):
+                    self.indices.largest = max(self.indices.largest, extent.high + self._kernel.threads)
+                    self._let(name, "get_global_id(0)")
+                    self._block(f"if ({name} < {index(extent)})", inside)
+                case ir.Loop(name, extent, False, inside):
+                    self.indices.symbols[name] = name
+                    self._block(f"for ({self._index_type} {name} = 0; {name} < {index(extent)}; ++{name})", inside)
+                case _:
+                    raise NotImplementedError(statement)
+
+    def _compute(self, statement: ir.Compute) -> str:
+        target, op, first = statement.target, statement.op, statement.args[0]
+        each = _TYPES[target.dtype] if op == "join" else _type(target)
+        args = [f"v{arg.number}" if isinstance(arg, Var) else f"({each})({_literal(arg)})" for arg in statement.args]
+        if op == "join":
+            return f"({_type(target)})({', '.join(args)})"
+        if op.startswith("reduce_") and isinstance(first, Var):
+            self._set(target, _lane(first, 0))
+            *steps, last = (
+                _OPERATIONS[op.removeprefix("reduce_")].format(f"v{target.number}", _lane(first, lane))
+                for lane in range(1, first.lanes)
+            )
+            for step in steps:
+                self._set(target, step)
+            return last
+        return _OPERATIONS[op].format(*args, lanes=_lanes(target.lanes))
+
+    def _whole(self, operand: int, offset: Expr, var: Var, qualifier: str) -> str | None:
+        """The memory of a whole vector as one value, if it is aligned."""
+        if var.lanes > 4 or not offset.is_multiple_of(var.lanes):
+            return None
+        space = "local" if operand == ir.SHARED else "global"
+        return f"*({space} {qualifier}{_type(var)} *)({_operand(operand)} + {self.indices.value(offset)})"
+
+    def _element(self, operand: int, offset: Expr) -> str:
+        return f"{_operand(operand)}[{self.indices.value(offset)}]"
+
+    def _load(self, load: ir.Load) -> str:
+        target = load.target
+        if load.active == target.lanes > 1:
+            unaligned = f"vload{target.lanes}(0, &{self._element(load.operand, load.offset)})"
+            return self._whole(load.operand, load.offset, target, "const ") or unaligned
+        elements = [self._element(load.operand, load.offset + lane) for lane in range(load.active)]
+        return f"({_type(target)})({', '.join(elements + [_literal(load.fill)] * (target.lanes - load.active))})"
+
+    def _store(self, store: ir.Store) -> None:
+        value = store.value
+        if store.active == value.lanes > 1 and (whole := self._whole(store.operand, store.offset, value, "")):
+            self._line(f"{whole} = v{value.number};")
+            return
+        for lane in range(store.active):
+            self._line(f"{self._element(store.operand, store.offset + lane)} = {_lane(value, lane)};")
