@@ -2,6 +2,25 @@
 
 cpu_target(name = "host")
 
+ptx_target(
+    name = "ampere",
+    sm = "sm_80",
+    ptx = "7.0",
+)
+
+opencl_target(
+    name = "phone",
+    max_image_size = 16384,
+    scopes = ":textures",
+)
+
+scope_policy(
+    name = "textures",
+    activations = "texture",
+    weights = "texture",
+    overrides = {"classifier": "global"},
+)
+
 http_file(
     name = "mobilenet_weights",
     url = "https://huggingface.co/timm/mobilenetv2_100.ra_in1k/resolve/5afa12513b048c79b9147a5d210e9bdc50035481/model.safetensors",
@@ -19,7 +38,7 @@ genrule(
 model(
     name = "mobilenet",
     src = ":mobilenet_onnx",
-    targets = [":host"],
+    targets = [":host", ":ampere", ":phone"],
 )
 
 # The same network with seeded weights. It needs no download, and its classes mean nothing.
@@ -33,7 +52,7 @@ genrule(
 model(
     name = "mobilenet_offline",
     src = ":mobilenet_offline_onnx",
-    targets = [":host"],
+    targets = [":host", ":ampere", ":phone"],
 )
 
 # The names of ImageNet's classes, under "id2label". Only examples/classify.py reads them.

@@ -139,7 +139,7 @@ def test_a_cpu_that_lacks_features_gets_an_error_or_a_lower_target(warm_project,
     for cpu, best in (("Haswell,-f16c", "sse"), ("Haswell", "avx2")):
         result = python(script, tool("qemu-x86_64"), "-cpu", cpu)
         assert result.stdout == f"{best}\n"
-        assert "ArtifactError" in result.stderr and "avx512f" in result.stderr and "this CPU lacks" in result.stderr
+        assert "UnfitError" in result.stderr and "avx512f" in result.stderr and "this CPU lacks" in result.stderr
 
 
 def test_a_rebuild_gives_new_code_and_leaves_the_old_running(built):

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from buildtc.errors import UsageError
+from buildtc.errors import ArtifactError, UsageError
 from buildtc.runtime.metadata import Metadata, TensorInfo
 
 Target = Mapping[str, Any]  # Its entry in the manifest.
+
+
+class UnfitError(ArtifactError):
+    """The artifact is sound, but no target that was asked for runs on this machine."""
 
 
 class Unfit(Exception):

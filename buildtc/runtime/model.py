@@ -13,7 +13,7 @@ from buildtc.artifacts.cpu_abi import MAX_THREADS
 from buildtc.artifacts.manifest import Manifest
 from buildtc.errors import ArtifactError, UsageError, suggestion
 from buildtc.runtime.artifact import Artifact
-from buildtc.runtime.backend import Backend, Request, Runner, Unfit
+from buildtc.runtime.backend import Backend, Request, Runner, Unfit, UnfitError
 from buildtc.runtime.cores import usable_cores
 
 _KINDS = ("cuda", "cpu", "opencl")  # In the order in which they are tried.
@@ -101,7 +101,7 @@ def _load(artifact: Artifact, wanted: str | None, threads: int, device: int | No
                 except Unfit as reason:
                     reasons.append(f"target {target['name']!r} {reason}")
     reasons += [f"target {name!r} was left out by --target. Build again without it." for name in manifest.omitted]
-    raise ArtifactError("\n    ".join([f"{artifact.name} cannot run on this machine:", *reasons]))
+    raise UnfitError("\n    ".join([f"{artifact.name} cannot run on this machine:", *reasons]))
 
 
 def _check_name(artifact: Artifact, manifest: Manifest, wanted: str | None) -> None:

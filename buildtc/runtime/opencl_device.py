@@ -1,8 +1,7 @@
-"""OpenCL devices: finding one, checking a graph against its limits, and building programs for it."""
+"""OpenCL devices: finding one, and checking a graph against its limits."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -30,7 +29,9 @@ def devices() -> list[Any]:
                 found += platform.get_devices()
     if not found:
         raise Unfit("needs an OpenCL device, and there is none. Install a driver, such as pocl-opencl-icd.")
-    return sorted(found, key=lambda device: not device.type & cl.device_type.GPU)
+    # A simulator claims to be a CPU and a GPU at once, and goes last.
+    ranks = {cl.device_type.GPU: 0, cl.device_type.GPU | cl.device_type.CPU: 2}
+    return sorted(found, key=lambda device: ranks.get(device.type & (cl.device_type.GPU | cl.device_type.CPU), 1))
 
 
 def identity(device: Any) -> dict[str, str]:
@@ -60,22 +61,3 @@ def check_limits(device: Any, storage: Sequence[Storage], launches: Sequence[Lau
             f"needs {sum(sizes)} bytes, {max(sizes)} of them in one piece, and {device.name} allows "
             f"{device.global_mem_size} and {device.max_mem_alloc_size}. Build it for smaller sizes."
         )
-
-
-def build(context: Any, code: str | bytes, options: str) -> Any:
-    """A program from source or from a binary. Raises Unfit if the driver rejects it."""
-    cl, (device,) = bindings(), context.devices
-    try:
-        # pyopencl's own `Program.build` adds options from the environment, and a cache of its own.
-        program = (
-            cl._cl._Program(context, code) if isinstance(code, str) else cl._cl._Program(context, [device], [code])
-        )
-        with warnings.catch_warnings(action="ignore"):
-            program._build(options=f"-cl-std=CL1.2 {options}".encode(), devices=[device])
-    except cl.Error as error:
-        raise Unfit(f"does not compile on {device.name}: {str(error)[:2000]}") from None
-    return program
-
-
-def binary_of(program: Any) -> bytes:
-    return bytes(program.get_info(bindings().program_info.BINARIES)[0])

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import tempfile
 from typing import Any
 
 import msgpack
@@ -32,7 +33,10 @@ def run(params: Params, inputs: Inputs) -> Outcome:
 
 def _ask_driver(job: dict[str, Any] | None) -> Any:
     command = [sys.executable, "-P", "-m", __name__]
-    result = subprocess.run(command, input=msgpack.packb(job), capture_output=True)
+    with tempfile.TemporaryDirectory(prefix="buildtc-opencl-") as scratch:
+        # PoCL puts whatever its own cache has for a program into the binary.
+        environment = os.environ | {"POCL_CACHE_DIR": scratch}
+        result = subprocess.run(command, input=msgpack.packb(job), env=environment, capture_output=True)
     if result.returncode:
         raise BuildtcError(result.stderr.decode(errors="replace").strip()[-3000:] or "the OpenCL driver crashed.")
     return msgpack.unpackb(result.stdout)
@@ -41,7 +45,7 @@ def _ask_driver(job: dict[str, Any] | None) -> Any:
 def main() -> None:
     from buildtc.runtime import opencl_device
     from buildtc.runtime.backend import Unfit
-    from buildtc.runtime.launches import read_graph
+    from buildtc.runtime.opencl_graph import DeviceGraph
 
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever the driver prints stays out of the reply.
@@ -52,10 +56,9 @@ def main() -> None:
         if job:
             if job["device"] not in reply:
                 raise Unfit(f"needs {job['device']['name']}, which has gone or changed. Build again.")
-            device = devices[reply.index(job["device"])]
-            opencl_device.check_limits(device, *read_graph(job["graph"]))
-            context = opencl_device.bindings().Context([device])
-            reply = opencl_device.binary_of(opencl_device.build(context, job["source"].decode(), job["options"]))
+            graph = DeviceGraph(devices[reply.index(job["device"])], job["graph"], {})
+            graph.use(job["source"].decode(), job["options"])
+            reply = graph.binary()
     except Unfit as reason:
         sys.exit(f"the OpenCL binary {reason}")
     with replies:
