@@ -1,59 +1,20 @@
 """Convolution and pooling, for any size, stride, padding and channel count."""
 
-import random
-
 import numpy as np
 import pytest
+from support.layers import random_convolution, random_pooling
 from support.nets import Net
 from support.reference import check, onnxruntime_outputs, seeds
 
 
-def random_window(choose, rank, pads_below_kernel=False):
-    kernel = [choose.choice([1, 1, 2, 3, 3, 3, 5, 7, 13][: 9 if rank < 3 else 6]) for _ in range(rank)]
-    dilations = [choose.choice([1, 1, 1, 2, 3]) for _ in range(rank)]
-    pads = [choose.randrange(k if pads_below_kernel else k + 2) * (choose.random() < 0.7) for k in kernel * 2]
-    least = [
-        max(1, (k - 1) * d + 1 - pads[n] - pads[rank + n])
-        for n, (k, d) in enumerate(zip(kernel, dilations, strict=True))
-    ]
-    sizes = [size + choose.choice([0, 1, 2, 6, 13, 30][: 6 if rank < 3 else 4]) for size in least]
-    return (
-        sizes,
-        kernel,
-        {"strides": [choose.choice([1, 1, 2, 3]) for _ in kernel], "dilations": dilations, "pads": pads},
-    )
-
-
 @pytest.mark.parametrize("seed", seeds(30, 600))
 def test_any_convolution(warm_project, seed):
-    choose, net = random.Random(seed), Net(seed)
-    sizes, kernel, attributes = random_window(choose, choose.choice([1, 2, 2, 2, 2, 3]))
-    group, depth, per_group = choose.choice(
-        [
-            (1, choose.choice([1, 3, 16, 37]), choose.choice([1, 2, 7, 16, 24, 67, 130])),
-            (choose.choice([2, 3, 5, 12]), choose.choice([1, 2, 4, 9]), choose.choice([1, 2, 3, 4, 8, 17])),
-            (choose.choice([2, 7, 16, 40]), 1, 1),
-        ]
-    )
-    x = net.input(choose.choice([1, 1, 3]), group * depth, *sizes)
-    weights = net.weight(group * per_group, depth, *kernel)
-    weights = net.input(*weights.shape) if choose.random() < 0.15 else weights
-    y = net.Conv(x, weights, *[net.weight(group * per_group)] * choose.randrange(2), group=group, **attributes)
-    check(warm_project, net.model(net.norm(y, group * per_group) if choose.random() < 0.4 else y))
+    check(warm_project, random_convolution(seed))
 
 
 @pytest.mark.parametrize("seed", seeds(20, 400))
 def test_any_pooling(warm_project, seed):
-    choose, net = random.Random(seed), Net(seed, opset=22)
-    sizes, kernel, attributes = random_window(choose, choose.choice([1, 2, 2, 2, 3]), pads_below_kernel=True)
-    # A window that holds only padding has no value to agree on.
-    sizes = [max(size, dilation) for size, dilation in zip(sizes, attributes["dilations"], strict=True)]
-    attributes |= {"kernel_shape": kernel, "ceil_mode": choose.randrange(2)}
-    x = net.input(choose.choice([1, 2]), choose.choice([1, 3, 16, 21]), *sizes)
-    if choose.random() < 0.5:
-        check(warm_project, net.model(net.MaxPool(x, **attributes)))
-    else:
-        check(warm_project, net.model(net.AveragePool(x, count_include_pad=choose.randrange(2), **attributes)))
+    check(warm_project, random_pooling(seed))
 
 
 @pytest.mark.parametrize("op_type", ["Conv", "MaxPool", "AveragePool"])

@@ -74,6 +74,10 @@ class Staging:
     def workers(self) -> int:
         return prod(self.threads) * self.slices
 
+    def pieces(self, operand: int) -> int:
+        """The loads that fill an operand's part of a stage."""
+        return self.depth * (self.rows, self.columns)[operand] // self.widths[operand]
+
 
 @dataclass(frozen=True)
 class Scheduled:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _WARP = 32
-_CUDA_THREADS = 512  # Half the limit, so that each thread may have 128 registers.
+_CUDA_THREADS = 256  # The most at which each thread may still have all 255 registers.
 _CUDA_SHARED_BYTES = 48 * 1024  # What a kernel may declare statically, on every chip.
 _ASYNC_COPY_SM, _ASYNC_COPY_PTX = (8, 0), (7, 0)
 

@@ -68,9 +68,9 @@ def fenced(array, at_end):
 
 def build_in_process(project, model, targets=("host",), attributes=""):
     """Workers fork from this process, which has the tools imported: five times quicker than the command."""
-    for stage in STAGES:
-        importlib.import_module(stage.module)
-    rules = [TARGETS.get(target, target) for target in targets]
+    for module in ("buildtc.toolchains.llvm", *(stage.module for stage in STAGES)):
+        importlib.import_module(module)
+    rules = [TARGETS.get(target, target) for target in targets]  # A target's text may declare its policy after it.
     names = [rule.split('"')[1] for rule in rules]
     project.add(model, "\n".join([*rules, f'model(name = "net", src = "net.onnx", targets = {names}, {attributes})']))
     workspace = Workspace()

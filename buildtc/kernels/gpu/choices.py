@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -144,31 +144,37 @@ def _staging(nest: Nest, reduction: Reduction, gpu: Gpu) -> Staging | None:
     guarded = any(guard.value.uses(axes.depth[-1].name) for guard in reduction.guards)
     widths = (_load_width(left.offset, axes.depth[-1], guarded), _load_width(right.offset, axes.columns, False))
 
-    def candidates() -> Iterator[tuple[float, Staging]]:
-        cores = max(1, gpu.busy_threads // _CORE_THREADS)
-        for tile, threads, slices in _blocks(rows, columns, depth, gpu):
-            height, width, workers = tile[0] * threads[0], tile[1] * threads[1], prod(threads) * slices
-            groups = batch * -(-rows // height) * -(-columns // width)
-            crowding = max(1.0, -(-groups // cores) * workers / _CORE_THREADS)
-            for share in (4, 8, 16, 32):
-                stage = share * slices
-                if shared_size(height, width, stage, slices, depth) * ELEMENT_BYTES > gpu.shared_bytes:
-                    break
-                pieces = (height * stage // widths[0], width * stage // widths[1])
-                useful = gcd(*(-(-n // gpu.plane) for n, alone in zip(pieces, gpu.specialised, strict=True) if alone))
-                loaders = useful and load_only_planes(useful, workers // gpu.plane) * gpu.plane
-                if workers + loaders <= gpu.max_threads:
-                    arithmetic = share * (prod(tile) + sum(tile) / VECTOR * _SHARED_LOAD_COST)
-                    step = arithmetic + sum(-(-count // workers) for count in pieces) * _GLOBAL_LOAD_COST
-                    ending = prod(tile) / VECTOR * (_GLOBAL_LOAD_COST + (slices > 1) * 2 * _SHARED_LOAD_COST)
-                    steps = -(-depth // stage)
-                    time = (steps * step + ending) * crowding + (steps + 2 * (slices > 1)) * _STEP_LATENCY
-                    yield (
-                        time,
-                        Staging(tile, threads, slices, stage, widths, gpu.specialised, loaders, gpu.asynchronous),
-                    )
+    cores = max(1, gpu.busy_threads // _CORE_THREADS)
+    timed = []
+    for tile, threads, slices in _blocks(rows, columns, depth, gpu):
+        height, width, workers = tile[0] * threads[0], tile[1] * threads[1], prod(threads) * slices
+        groups = batch * -(-rows // height) * -(-columns // width)
+        crowding = max(1.0, -(-groups // cores) * workers / _CORE_THREADS)
+        ending = prod(tile) / VECTOR * (_GLOBAL_LOAD_COST + (slices > 1) * 2 * _SHARED_LOAD_COST)
+        for stage in (share * slices for share in (4, 8, 16, 32)):
+            if shared_size(height, width, stage, slices, depth) * ELEMENT_BYTES > gpu.shared_bytes:
+                break
+            loads = -(-height * stage // (widths[0] * workers)) - (-width * stage // (widths[1] * workers))
+            step = stage // slices * (prod(tile) + sum(tile) / VECTOR * _SHARED_LOAD_COST) + loads * _GLOBAL_LOAD_COST
+            steps = -(-depth // stage)
+            time = (steps * step + ending) * crowding + (steps + 2 * (slices > 1)) * _STEP_LATENCY
+            timed.append((time, tile, threads, slices, stage))
+    timed.sort()
+    # Load-only planes may not fit beside the best block. One that sums in the same order gives the same bits.
+    same_order = (entry for entry in timed if entry[3:] == timed[0][3:])
+    for _, tile, threads, slices, stage in chain(same_order, timed):
+        staging = _with_loaders(
+            Staging(tile, threads, slices, stage, widths, gpu.specialised, 0, gpu.asynchronous), gpu
+        )
+        if staging.loaders + staging.workers <= gpu.max_threads:
+            return staging
+    return None
 
-    return min(candidates(), key=lambda candidate: candidate[0], default=(0.0, None))[1]
+
+def _with_loaders(staging: Staging, gpu: Gpu) -> Staging:
+    useful = [-(-staging.pieces(operand) // gpu.plane) for operand in (0, 1) if staging.specialised[operand]]
+    planes = load_only_planes(gcd(*useful), staging.workers // gpu.plane) if useful else 0
+    return replace(staging, loaders=planes * gpu.plane)
 
 
 def _blocks(rows: int, columns: int, depth: int, gpu: Gpu) -> Iterator[tuple[tuple[int, int], tuple[int, int], int]]:

@@ -148,10 +148,6 @@ class _Contraction:
                     for total, _, column in (entry for entry in owned if entry[1] == row):
                         ir.update(total, "fma", factor, right[column][lane], total)
 
-    def _pieces(self, operand: int) -> int:
-        staging = self._staging
-        return staging.depth * (staging.rows, staging.columns)[operand] // staging.widths[operand]
-
     def _piece(self, operand: int, step: Expr, number: Expr) -> _Piece:
         staging, product, width = self._staging, self._product, self._staging.widths[operand]
         lane = symbol(vectors.LANE, width)
@@ -182,7 +178,7 @@ class _Contraction:
 
     def _copy(self, operand: int, step: Expr, thread: Expr, threads: int) -> None:
         ir = self._ir
-        with ir.within(step, self._steps) as step, ir.share(self._pieces(operand), thread, threads) as number:
+        with ir.within(step, self._steps) as step, ir.share(self._staging.pieces(operand), thread, threads) as number:
             piece = self._piece(operand, step, number)
             if self._staging.asynchronous:
                 ir.copy_async(
@@ -204,7 +200,7 @@ class _Contraction:
         ir, staging = self._ir, self._staging
         held: list[tuple[_Piece, Var, tuple[Guard, ...]]] = []
         for operand in (operand for operand in (0, 1) if not staging.specialised[operand] and step.low < self._steps):
-            pieces = self._pieces(operand)
+            pieces = self._staging.pieces(operand)
             if staging.asynchronous or pieces * staging.widths[operand] > _MOST_HELD * staging.workers:
                 self._copy(operand, step, worker, staging.workers)
                 continue
