@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 
+from buildtc.artifacts.ptx import FIRST_DRIVER, LOWEST_PTX, capability, spell
 from buildtc.errors import BuildtcError
-from buildtc.runtime import opencl_device
+from buildtc.runtime import cuda_driver, opencl_device
 from buildtc.runtime.backend import Unfit
 from buildtc.runtime.cores import usable_cores
 from buildtc.toolchains.cpu_targets import resolve_cpu
 
 
 def devices_command() -> None:
-    for kind, lines in (("CPU", _cpu()), ("OpenCL", _opencl())):
+    for kind, lines in (("CPU", _cpu()), ("CUDA", _cuda()), ("OpenCL", _opencl())):
         try:
             for line in lines:
                 print(line)
@@ -25,6 +26,17 @@ def _cpu() -> Iterator[str]:
     machine = resolve_cpu({"cpu": "host", "triple": None})["machine"]
     yield f"# CPU: {usable_cores()} cores, {machine['lanes'] * 32}-bit vectors"
     yield 'cpu_target(name = "host")'
+
+
+def _cuda() -> Iterator[str]:
+    """The latest plain target that both the chip and the driver take."""
+    for device in cuda_driver.devices():
+        yield f"# {device}"
+        known = [sm for sm, ptx in LOWEST_PTX.items() if sm[-1].isdigit() and FIRST_DRIVER[ptx] <= device.driver]
+        if sm := max((sm for sm in known if capability(sm) <= device.chip), key=capability, default=None):
+            yield f'ptx_target(name = "cuda{device.number}", sm = "{sm}", ptx = "{spell(LOWEST_PTX[sm])}")'
+        else:
+            yield f"# It is older than {min(LOWEST_PTX, key=capability)}, the first chip that buildtc compiles for."
 
 
 def _opencl() -> Iterator[str]:

@@ -1,0 +1,167 @@
+"""Runs a PTX target: each inference is one CUDA graph, replayed on a stream of the model's own.
+
+The graph's addresses are fixed, so a run copies its inputs in and its outputs out, and runs take turns.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from buildtc.artifacts.manifest import CUBIN, GRAPH, METADATA, PTX, WEIGHTS
+from buildtc.artifacts.ptx import FIRST_DRIVER, capability, cubin_runs_on, parse_version, ptx_runs_on, spell
+from buildtc.errors import UsageError
+from buildtc.runtime import dlpack
+from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array, when_dropped
+from buildtc.runtime.cuda_driver import Context, Device, DriverError, bindings, call, devices, release
+from buildtc.runtime.launches import Launch, read_graph
+from buildtc.runtime.metadata import TensorInfo, parse_metadata
+
+
+def preference(target: Target) -> tuple[object, ...]:
+    """The latest chip, then the narrowest promise, then the latest PTX."""
+    sm = target["sm"]
+    return capability(sm), sm.endswith("a"), sm.endswith("f"), parse_version(target["ptx"])
+
+
+def open_target(target: Target, request: Request) -> Runner:
+    try:
+        return _open(target, request)
+    except (Unfit, DriverError) as reason:
+        cause = f"could not be loaded: {reason}" if isinstance(reason, DriverError) else reason
+        raise Unfit(f"({target['sm']}, PTX {target['ptx']}) {cause}") from None
+
+
+def _open(target: Target, request: Request) -> Runner:
+    found, number = devices(), request.device or 0
+    if number >= len(found):
+        raise Unfit(f"needs CUDA device {number}, and this machine has {len(found)}. See `buildtc devices`.")
+    device = found[number]
+    if not ptx_runs_on(target["sm"], device.chip):
+        raise Unfit(f"does not run on {device}. Add the target that `buildtc devices` prints.")
+    files = request.files()
+    context = Context(device)
+    with ExitStack() as failure:
+        failure.callback(context.close)
+        with context:
+            runner = _Runner(context, _load_module(context, target, files), files)
+        failure.pop_all()
+    when_dropped(runner, context.close)
+    return runner
+
+
+def _load_module(context: Context, target: Target, files: Mapping[str, memoryview]) -> Any:
+    """From the cubin if the driver takes it, and otherwise from the PTX."""
+    device, rejection = context.device, ""
+    if CUBIN in files and cubin_runs_on(target["sm"], device.chip):
+        try:
+            return context.create("cuModuleLoadData", "cuModuleUnload", bytes(files[CUBIN]))
+        except DriverError:
+            rejection = ", which rejects its cubin"
+    needed = FIRST_DRIVER[parse_version(target["ptx"])]
+    if device.driver < needed:
+        newest = max(version for version, first in FIRST_DRIVER.items() if first <= device.driver)
+        raise Unfit(
+            f"needs a driver for CUDA {release(needed)}, and this is {device}{rejection}. "
+            f"Upgrade the driver, or add a target with a ptx of at most {spell(newest)}."
+        )
+    return context.create("cuModuleLoadData", "cuModuleUnload", bytes(files[PTX]) + b"\0")
+
+
+def _size(info: TensorInfo) -> int:
+    return prod(info.shape) * np.dtype(info.dtype).itemsize
+
+
+def _chain(context: Context, module: Any, addresses: Sequence[int], launches: Sequence[Launch]) -> Any:
+    """An executable graph of the launches in order. Capturing it instead could clash with other threads' calls."""
+    graph = context.create("cuGraphCreate", "cuGraphDestroy", 0)
+    previous: list[Any] = []
+    for launch in launches:
+        node = bindings().CUDA_KERNEL_NODE_PARAMS()
+        node.func = call("cuModuleGetFunction", module, launch.kernel.encode())
+        node.gridDimX, node.gridDimY, node.gridDimZ = launch.groups, 1, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
+        pointers = tuple(addresses[operand] for operand in launch.operands)
+        node.kernelParams = (pointers, (ctypes.c_void_p,) * len(pointers))
+        previous = [call("cuGraphAddKernelNode", graph, previous, len(previous), node)]
+    return context.create("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)
+
+
+def _new_array(device: Device, info: TensorInfo) -> tuple[dlpack.DeviceArray, int]:
+    """An array and its address. It has a hold of its own on the context, so it outlives the model."""
+    context = Context(device)
+    try:
+        address = context.allocate(_size(info))
+    except BaseException:
+        context.close()
+        raise
+    context.on_close("cuCtxSynchronize")  # A borrower may let go while its own work on the array is still queued.
+    array = dlpack.DeviceArray(info, address, device.number)
+    when_dropped(array, context.close)
+    return array, address
+
+
+class _Runner:
+    def __init__(self, context: Context, module: Any, files: Mapping[str, memoryview]) -> None:
+        """The context is current."""
+        self.metadata = metadata = parse_metadata(files[METADATA])
+        self._context, self._lock = context, threading.Lock()
+        apart = bindings().CUstream_flags.CU_STREAM_NON_BLOCKING  # From the default stream, which PyTorch uses.
+        self._stream = context.create("cuStreamCreate", "cuStreamDestroy", int(apart))
+        self._inputs = [context.allocate(_size(info)) for info in metadata.inputs]
+        self._outputs = [context.allocate(_size(info)) for info in metadata.outputs]
+        weights = np.frombuffer(files[WEIGHTS], np.uint8)
+        pools = [context.allocate(weights.size), context.allocate(_size(metadata.workspace_pools[0]))]
+        arguments = [*self._inputs, *self._outputs, *pools]
+        storage, launches = read_graph(files[GRAPH])
+        self._graph = _chain(context, module, [arguments[s.argument] + s.byte_offset for s in storage], launches)
+        context.on_close("cuStreamSynchronize", self._stream)
+        self._copy("cuMemcpyHtoDAsync", pools[0], weights.ctypes.data, weights.size)
+        call("cuStreamSynchronize", self._stream)
+
+    def run(self, inputs: Sequence[Any], on_device: bool) -> list[Any]:
+        with self._context:
+            sources = [self._source(*pair) for pair in zip(self.metadata.inputs, inputs, strict=True)]
+            results = [self._result(info, on_device) for info in self.metadata.outputs]
+            copy_out = "cuMemcpyDtoDAsync" if on_device else "cuMemcpyDtoHAsync"
+            with self._lock:
+                try:
+                    for info, ours, (copy_in, theirs, _) in zip(
+                        self.metadata.inputs, self._inputs, sources, strict=True
+                    ):
+                        self._copy(copy_in, ours, theirs, _size(info))
+                    call("cuGraphLaunch", self._graph, self._stream)
+                    for info, ours, (_, theirs) in zip(self.metadata.outputs, self._outputs, results, strict=True):
+                        self._copy(copy_out, theirs, ours, _size(info))
+                finally:  # Even after a failure, no copy may outlast the arrays that it touches.
+                    call("cuStreamSynchronize", self._stream)
+        return [array for array, _ in results]
+
+    def _source(self, info: TensorInfo, value: Any) -> tuple[str, int, object]:
+        """How to copy an input, its address, and what keeps that valid."""
+        ours, theirs = self._context.device.number, dlpack.cuda_device_of(value)
+        if theirs is None:
+            array = host_array(info, value)
+            return "cuMemcpyHtoDAsync", array.ctypes.data, array
+        if theirs != ours:
+            raise UsageError(
+                f"input {info.name!r} is on CUDA device {theirs}, and the model on {ours}. "
+                f"Move it, or load the model with device={theirs}."
+            )
+        return "cuMemcpyDtoDAsync", *dlpack.borrow(info, value, int(self._stream))
+
+    def _result(self, info: TensorInfo, on_device: bool) -> tuple[Any, int]:
+        if on_device:
+            return _new_array(self._context.device, info)
+        array = np.empty(info.shape, info.dtype)
+        return array, array.ctypes.data
+
+    def _copy(self, function: str, destination: int, source: int, size: int) -> None:
+        if size:
+            call(function, destination, source, size, self._stream)
