@@ -1,0 +1,1 @@
+"""The GPU benchmarks, and the tests that need a real NVIDIA GPU."""
