@@ -1,6 +1,10 @@
 """bench/engine.py with the engines that run on PoCL."""
 
+import ctypes
+import importlib
+import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from bench import engine
@@ -9,11 +13,11 @@ from bench.engine import Arrays, Engine
 POCL = "Portable Computing Language"
 
 
-def pocl_device() -> tuple[int, str]:
-    """Its number and its name."""
+def pocl_device() -> tuple[int, Any]:
+    """Its number, and pyopencl's object for it."""
     from buildtc.runtime.opencl_device import devices
 
-    return next((number, device.name) for number, device in enumerate(devices()) if device.platform.name == POCL)
+    return next((number, device) for number, device in enumerate(devices()) if device.platform.name == POCL)
 
 
 def open_buildtc(path: str, feeds: Arrays, threads: int | None) -> Engine:
@@ -23,16 +27,22 @@ def open_buildtc(path: str, feeds: Arrays, threads: int | None) -> Engine:
     return lambda: model.run(feeds), lambda: dict(model.run(feeds))
 
 
+def _point_tinygrad_at_pocl() -> None:
+    """It would take the system's OpenCL library and its first platform. This gives it the device that we use."""
+    _, device = pocl_device()
+    library = next(word for word in Path("/proc/self/maps").read_text().split() if "/libOpenCL" in word)
+    os.environ.update(DEV="CL", OPENCL_PATH=library)
+    backend = importlib.import_module("tinygrad.runtime.ops_cl")
+    backend.CLDevice.device_ids = [ctypes.cast(device.int_ptr, backend.cl.cl_device_id)]
+
+
 def open_tinygrad(path: str, feeds: Arrays, threads: int | None) -> Engine:
-    """Under TinyJit, pruned so that work on the weights alone is done once. DEV=CL must be set."""
-    from tinygrad.device import Device
+    """Under TinyJit, pruned so that work on the weights alone is done once."""
+    _point_tinygrad_at_pocl()
     from tinygrad.engine.jit import TinyJit
     from tinygrad.nn.onnx import OnnxRunner
     from tinygrad.tensor import Tensor
 
-    name = getattr(Device[Device.DEFAULT], "device_name", Device.DEFAULT)
-    if name != pocl_device()[1]:
-        raise RuntimeError(f"tinygrad chose {name}, and not PoCL. Set OCL_ICD_VENDORS to PoCL's .icd file.")
     runner = OnnxRunner(path)
 
     def forward(*inputs: Any) -> dict[str, Any]:

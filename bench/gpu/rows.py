@@ -38,7 +38,7 @@ def cold_ptx(subject: Subject, rounds: int) -> Iterator[Row]:
 
 def _artifact(subject: Subject, binary: bool) -> Path:
     try:
-        _, name = pocl_device()
+        name = pocl_device()[1].name
     except (Unfit, StopIteration):
         raise Failure("there is no PoCL device: install pyopencl and pocl-opencl-icd") from None
     workspace = workspace_for(subject, "opencl_target", {"pocl": {"device": name} if binary else {}})
@@ -49,7 +49,7 @@ def _engine(subject: Subject, mode: str, engine: str, model: Path) -> Command:
     """Every cache starts empty: PoCL's, buildtc's and tinygrad's."""
     empty = subject.new_folder()
     caches = [f"{name}={empty / name}" for name in ("POCL_CACHE_DIR", "BUILDTC_CACHE", "XDG_CACHE_HOME")]
-    return ["env", "DEV=CL", *caches, sys.executable, "-m", "bench.gpu.engines", mode, engine, model, subject.feeds]
+    return ["env", *caches, sys.executable, "-m", "bench.gpu.engines", mode, engine, model, subject.feeds]
 
 
 def inference(subject: Subject, rounds: int) -> Iterator[Row]:
