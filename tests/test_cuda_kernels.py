@@ -1,12 +1,16 @@
 """The IR that PTX is compiled from, run on the host with a fibre for each thread."""
 
 import re
+import subprocess
+import sys
 from itertools import product
 
+import onnx
 import pytest
 from support.cuda.builds import PtxBuild, ptx_target
 from support.cuda.grid import KernelFault
 from support.nets import Net, small_mobilenet
+from support.projects import REPOSITORY
 from support.random_graphs import random_graph
 from support.reference import assert_close, onnxruntime_outputs, random_feeds, seeds
 
@@ -38,6 +42,14 @@ def test_each_way_of_loading_gives_the_reference_from_different_kernels(warm_pro
         assert ("cp.async" in code) == (sm == "sm_80")
         codes.add(re.sub(r"@\w+", "@", code))
     assert len(codes) == len(LOADS)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sm", ["sm_50", "sm_80"])
+def test_mobilenet_v2_at_full_size(warm_project, sm):
+    subprocess.run([sys.executable, REPOSITORY / "models/mobilenet_v2.py", "--seed", "0", "full.onnx"], check=True)
+    model = onnx.load("full.onnx")
+    assert_right_twice(PtxBuild(warm_project, model, [ptx_target("gpu", sm)]).on_host("gpu"), model)
 
 
 @pytest.mark.parametrize("seed", seeds(4, 70))
