@@ -13,6 +13,14 @@ class ArtifactError(BuildtcError):
     """An artifact is missing, is damaged, or cannot run on this machine."""
 
 
+class DiskFull(BuildtcError):
+    """There was no room to write `path`."""
+
+    def __init__(self, message: str, path: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+
 def suggestion(name: str, known: list[str], noun: str) -> str:
     """The sentence that follows "no such name": the nearest known name, or else the first few."""
     import difflib

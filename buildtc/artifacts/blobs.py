@@ -5,8 +5,13 @@ from __future__ import annotations
 import mmap
 import os
 from collections import namedtuple
+from collections.abc import Iterable
 
 import xxhash
+
+BLOBS = "cas"
+SUFFIX = ".buildtc"  # Marks a file in the cache as ours. Bazel's disk cache has the same folders and digests.
+Content = bytes | memoryview | list[bytes | memoryview]  # A list is the pieces of one blob, in order.
 
 
 class Blob(namedtuple("Blob", ("digest", "size", "checksum"))):
@@ -18,8 +23,19 @@ class Blob(namedtuple("Blob", ("digest", "size", "checksum"))):
     checksum: str
 
     @staticmethod
-    def of(content: bytes | memoryview) -> Blob:
-        return Blob(sha256(content), len(content), checksum(content))
+    def of(content: Content) -> Blob:
+        return Blob.of_chunks(chunks_of(content))
+
+    @staticmethod
+    def of_chunks(chunks: Iterable[bytes | memoryview]) -> Blob:
+        import hashlib
+
+        slow, fast, size = hashlib.sha256(), xxhash.xxh3_128(), 0
+        for chunk in chunks:
+            slow.update(chunk)
+            fast.update(chunk)
+            size += len(chunk)
+        return Blob(slow.hexdigest(), size, fast.hexdigest())
 
     def describes(self, content: bytes | memoryview) -> bool:
         return len(content) == self.size and checksum(content) == self.checksum
@@ -35,8 +51,24 @@ def checksum(content: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
+def chunks_of(content: Content) -> list[bytes | memoryview]:
+    return content if isinstance(content, list) else [content]
+
+
+def cache_path(cache: str, kind: str, key: str) -> str:
+    return f"{cache}/{kind}/{key[:2]}/{key}{SUFFIX}"
+
+
 def blob_path(cache: str, digest: str) -> str:
-    return f"{cache}/cas/{digest[:2]}/{digest}"
+    return cache_path(cache, BLOBS, digest)
+
+
+def touch(path: str) -> None:
+    """Marks a file in the cache as just used, if it can."""
+    try:
+        os.utime(path)
+    except OSError:
+        return
 
 
 def map_file(path: str) -> memoryview:

@@ -5,15 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
-
-def temporary_beside(path: str) -> str:
-    return f"{os.path.dirname(path)}/.tmp-{os.urandom(8).hex()}"
+TEMPORARY_PREFIX = ".buildtc-tmp-"
 
 
-def write_atomically(path: str, chunks: Iterable[bytes | memoryview], mode: int = 0o666) -> None:
+def write_atomically(path: str, chunks: Iterable[bytes | memoryview], mode: int = 0o666, temporary: str = "") -> None:
     """There is no fsync: whatever is written this way is checked against a checksum before it is trusted."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    temporary = temporary_beside(path)
+    temporary = temporary or f"{os.path.dirname(path)}/{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.writelines(chunks)
@@ -21,6 +18,6 @@ def write_atomically(path: str, chunks: Iterable[bytes | memoryview], mode: int 
     except BaseException as error:
         if os.path.lexists(temporary):
             os.unlink(temporary)
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and error.filename in (None, temporary):
             error.filename = path
         raise

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 import msgpack
 
-from buildtc.artifacts.blobs import Blob, blob_path, checksum, map_file
+from buildtc.artifacts.blobs import BLOBS, Blob, Content, cache_path, checksum, chunks_of, map_file, touch
+from buildtc.cache import ledger
 from buildtc.cache.atomic import write_atomically
 from buildtc.errors import BuildtcError
 
@@ -14,7 +16,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+RESULTS, RECEIPTS = "ac", "receipts"  # The kinds of record that keep other entries in use.
 _CHECKSUM_BYTES = 32
+_GROUP_FOLDER = 0o2020  # Setgid and writable by the group: the way to say that a folder is shared.
 
 
 class BadRead(Exception):
@@ -22,23 +26,27 @@ class BadRead(Exception):
 
 
 class Store:
-    def __init__(self, folder: str) -> None:
+    """What `folder` lacks is read from `below`, a cache that is never written."""
+
+    def __init__(self, folder: str, below: str | None = None) -> None:
         try:
             os.makedirs(folder, mode=0o700, exist_ok=True)
+            shared = os.stat(folder).st_mode & _GROUP_FOLDER == _GROUP_FOLDER
         except OSError as error:
             raise BuildtcError(
                 f"{folder}: the cache cannot be created: {error.strerror}. Set BUILDTC_CACHE to a folder you can write."
             ) from None
-        self.folder = folder
+        self.folder, self.below = folder, below
+        self.file_mode, self._folder_mode = (0o660, 0o770) if shared else (0o600, 0o700)
 
     def path(self, blob: Blob) -> str:
-        return blob_path(self.folder, blob.digest)
+        return self._find(BLOBS, blob.digest)
 
     def read(self, blob: Blob) -> memoryview:
         try:
             content = map_file(self.path(blob))
         except OSError as error:
-            raise BadRead(f"{error.filename}: {error.strerror}") from None
+            raise BadRead(f"{self.path(blob)}: {error.strerror}") from None
         if not blob.describes(content):
             raise BadRead(f"{self.path(blob)} is damaged")
         return content
@@ -50,28 +58,57 @@ class Store:
             return False
         return True
 
-    def put(self, content: bytes | memoryview) -> Blob:
-        """Also replaces a damaged copy."""
+    def put(self, content: Content) -> Blob:
         blob = Blob.of(content)
-        if not self.holds(blob):
-            write_atomically(self.path(blob), [content])
+        self.put_known(blob, chunks_of(content))
         return blob
 
+    def put_known(self, blob: Blob, chunks: Iterable[bytes | memoryview]) -> None:
+        """Also replaces a damaged copy. The chunks are not read if there is a good one."""
+        if not self.holds(blob):
+            self._write(BLOBS, blob.digest, blob.size, chunks)
+        elif not self.below:
+            touch(self.path(blob))
+
     def recall(self, kind: str, key: str) -> Any:
-        """The record, or None if it is missing or damaged."""
-        try:
-            with open(self._record_path(kind, key), "rb", buffering=0) as file:
-                content = file.read()
-        except OSError:
-            return None
-        body = content[_CHECKSUM_BYTES:]
-        if checksum(key.encode() + body).encode() != content[:_CHECKSUM_BYTES]:
-            return None
-        return msgpack.unpackb(body)
+        """The record, or None if it is missing or damaged. A key is 32 to 64 hexadecimal digits."""
+        path = self._find(kind, key)
+        record = read_record(path, key)
+        if record is not None and not self.below:
+            touch(path)
+        return record
 
     def remember(self, kind: str, key: str, record: object) -> None:
         body = msgpack.packb(record)
-        write_atomically(self._record_path(kind, key), [checksum(key.encode() + body).encode(), body])
+        self._write(kind, key, _CHECKSUM_BYTES + len(body), [checksum(key.encode() + body).encode(), body])
 
-    def _record_path(self, kind: str, key: str) -> str:
-        return f"{self.folder}/{kind}/{key[:2]}/{key}"
+    def note(self, kind: str, key: str, record: object) -> None:
+        """Remembers, if it can, a record that no result depends on."""
+        try:  # noqa: SIM105 - contextlib is not worth its import here
+            self.remember(kind, key, record)
+        except (OSError, UnicodeError):
+            pass
+
+    def _find(self, kind: str, key: str) -> str:
+        path = cache_path(self.folder, kind, key)
+        return cache_path(self.below, kind, key) if self.below and not os.path.exists(path) else path
+
+    def _write(self, kind: str, key: str, size: int, chunks: Iterable[bytes | memoryview]) -> None:
+        path = cache_path(self.folder, kind, key)
+        if not os.path.isdir(os.path.dirname(path)):
+            for folder in (self.folder, f"{self.folder}/{kind}", os.path.dirname(path)):
+                os.makedirs(folder, self._folder_mode, exist_ok=True)
+        ledger.add(self.folder, size, self.file_mode)
+        write_atomically(path, chunks, self.file_mode)
+
+
+def read_record(path: str, key: str) -> Any:
+    """As `Store.recall`, but it does not count as a use."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            content = file.read()
+        body = content[_CHECKSUM_BYTES:]
+        intact = checksum(key.encode() + body).encode() == content[:_CHECKSUM_BYTES]
+        return msgpack.unpackb(body) if intact else None
+    except (OSError, ValueError, msgpack.UnpackException):
+        return None

@@ -5,28 +5,30 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
 from pathlib import Path
 
 from buildtc.artifacts.blobs import map_file
+from buildtc.cli.stores import OpenStore
 from buildtc.errors import BuildtcError, UsageError
 from buildtc.graph import onnx_import
 from buildtc.graph.binding import lines_to_add
 from buildtc.rules import tree
-from buildtc.rules.evaluator import Evaluator
+from buildtc.rules.declarations import Declarations
 from buildtc.workspace.labels import ALL, Label, join, path_problem
 from buildtc.workspace.root import SETTINGS_FILE, Workspace, find_root
 
 
-def init_command(models: Sequence[str]) -> None:
-    bindings = {source: _bindings(source) for source in map(_source, models)}
+def init_command(args: Namespace) -> None:
+    bindings = {source: _bindings(source) for source in map(_source, args.models)}
     if find_root(os.getcwd()) is None:
         Path(SETTINGS_FILE).write_text("# This file marks the root of a buildtc workspace.\n")
         print(f"Wrote {SETTINGS_FILE}.", file=sys.stderr)
     workspace = Workspace()
     package = workspace.current_package
     path = tree.build_file(workspace, package)
-    declared = [d.attributes for d in Evaluator(workspace).declarations(package, path)] if path else []
+    with OpenStore(workspace) as store, Declarations(workspace, store) as declarations:
+        declared = [attributes for _, attributes, _ in declarations.of(package, path)] if path else []
     taken = {ALL, *(str(attributes.get("name")) for attributes in declared)}
     # A folder named BUILD leaves only the longer name for the file.
     file = Path(workspace.path(path) if path else tree.BUILD_FILES[0 if os.path.exists("BUILD") else 1])
@@ -64,7 +66,7 @@ def _source(model: str) -> str:
 
 def _bindings(source: str) -> list[str]:
     try:
-        lines = lines_to_add(onnx_import.inputs(onnx_import.parse(map_file(source))), {}, {})
+        lines = lines_to_add(onnx_import.inputs(onnx_import.parse(map_file(source))[0]), {}, {})
     except BuildtcError as error:
         raise BuildtcError(f"{source}: {error}") from None
     return ["    # The file leaves these sizes open. Set them to the ones that you will use.", *lines] if lines else []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from buildtc.artifacts.blobs import Blob
 from buildtc.engine.compiler import source_digest, tool_version
@@ -16,10 +16,22 @@ class Stage:
     """A pure function, `run(params, inputs)` in the named module, that returns a value and named outputs.
 
     `sources` are the other modules and packages of buildtc that it imports, and `tools` the distributions.
+    An `analysis` stage decides what other actions there are, so even a dry run runs it. `lasts` tells from a value
+    whether the result may be cached.
     """
 
-    def __init__(self, name: str, module: str, sources: Sequence[str] = (), tools: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        sources: Sequence[str] = (),
+        tools: Sequence[str] = (),
+        *,
+        analysis: bool = False,
+    ) -> None:
         self.name, self.module, self.sources, self.tools = name, module, sources, tools
+        self.analysis = analysis
+        self.lasts: Callable[[Any], bool] = lambda _: True
         self._compiler: dict[str, str] | None = None
 
     def compiler(self) -> dict[str, str]:
@@ -31,7 +43,7 @@ class Stage:
 
 class Action:
     """`place` starts any error message, and `title` is shown as progress. `unkeyed` parameters are those
-    that cannot change the result, such as where a tool is installed."""
+    that cannot change the result, such as where a tool is installed. The engine passes `about` on to its log."""
 
     def __init__(
         self,
@@ -42,9 +54,10 @@ class Action:
         place: str,
         title: str,
         unkeyed: Mapping[str, Any] | None = None,
+        about: Mapping[str, Any] | None = None,
     ) -> None:
         self.stage, self.params, self.inputs = stage, params, inputs or {}
-        self.place, self.title, self.unkeyed = place, title, unkeyed or {}
+        self.place, self.title, self.unkeyed, self.about = place, title, unkeyed or {}, about or {}
 
     def description(self) -> dict[str, Any]:
         """What the key hashes."""

@@ -22,7 +22,6 @@ def source_digest(name: str) -> str:
     return hashlib.sha256("\n".join(listing).encode()).hexdigest()
 
 
-@cache
 def distributions(folders: tuple[str, ...]) -> list[str]:
     """`name-version` of what is installed in the folders. importlib.metadata takes 20 ms to say the same."""
     found = []
@@ -36,4 +35,22 @@ def distributions(folders: tuple[str, ...]) -> list[str]:
 def tool_version(name: str) -> str:
     if name == "python":
         return f"{sys.version_info.major}.{sys.version_info.minor}"
-    return " ".join(found for found in distributions(tuple(sys.path)) if found.partition("-")[0] == name)
+    return " ".join(found for found in installed() if found.partition("-")[0] == name)
+
+
+@cache
+def installed() -> list[str]:
+    return distributions(tuple(sys.path))
+
+
+def identity() -> list[str]:
+    """Of all of buildtc and all that is installed beside it, as they were when this process first asked."""
+    return [sys.version, sys.executable, source_digest("buildtc"), *installed()]
+
+
+def has_changed() -> bool:
+    """Whether that is no longer what is on disk. A process that has imported any of it must then start again."""
+    before = identity()
+    for remembered in (source_digest, installed, tool_version):
+        remembered.cache_clear()
+    return identity() != before

@@ -1,40 +1,39 @@
-"""Runs actions in forked worker processes, started as they are needed. A worker's crash is an ordinary error."""
+"""The local executor: forked worker processes, started as they are needed. A worker's crash is an ordinary error."""
 
 from __future__ import annotations
 
-import gc
-import importlib
 import multiprocessing
 import os
 import signal
-import sys
-import traceback
+import time
 from collections import deque
-from collections.abc import Mapping
-from multiprocessing.connection import Connection, wait
-from typing import Any
+from collections.abc import Sequence
+from multiprocessing.connection import wait
 
 import msgpack
 
-from buildtc.artifacts.blobs import Blob
 from buildtc.cache.store import BadRead, Store
 from buildtc.engine.actions import Action
-from buildtc.errors import BuildtcError, describe
+from buildtc.engine.executor import Finished
+from buildtc.engine.worker import serve
+from buildtc.errors import BuildtcError, DiskFull
 
-_TICK_SECONDS = 0.1  # How often a waiting build can redraw its progress.
+_TICK_SECONDS = 0.05  # How often a waiting build can redraw its progress.
+_LINGER_SECONDS = 0.2  # An unwanted action that ends this soon does not cost a warm worker.
 _GRACE_SECONDS = 1.0  # For a busy worker to clean up after it is told to stop.
 
 
 class _Worker:
-    def __init__(self, store: Store, others: list[_Worker]) -> None:
+    def __init__(self, store: Store, others: list[_Worker], preload: Sequence[str]) -> None:
         context = multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
         inherited = [worker.connection for worker in (self, *others)]
-        self.process = context.Process(target=_serve, args=(store, theirs, inherited), daemon=True)
+        self.process = context.Process(target=serve, args=(store, theirs, inherited, preload), daemon=True)
         self.process.start()
         theirs.close()
         self.imported: set[str] = set()
         self.job: tuple[str, Action] | None = None
+        self.start_ns = 0
 
 
 class Workers:
@@ -43,101 +42,91 @@ class Workers:
         self._workers: list[_Worker] = []
         self._queue: deque[tuple[str, Action]] = deque()
 
+    def warm_up(self, count: int, preload: Sequence[str] = ()) -> None:
+        """Starts workers until there are `count`. Each imports those modules, and calls any `warm_up` in them."""
+        while len(self._workers) < min(count, self._limit):
+            self._workers.append(_Worker(self._store, self._workers, preload))
+
     def submit(self, key: str, action: Action) -> None:
         self._queue.append((key, action))
         self._dispatch()
 
-    def wait(self) -> list[tuple[str, Action, dict[str, Any]]]:
-        """The actions that finish within a tick, each with its key and its record."""
+    def wait(self) -> list[Finished]:
         busy = {worker.connection: worker for worker in self._workers if worker.job}
-        finished = []
         ready = wait(list(busy), _TICK_SECONDS)
-        for worker in (worker for connection, worker in busy.items() if connection in ready):
-            assert worker.job
-            key, action = worker.job
-            try:
-                reply = msgpack.unpackb(worker.connection.recv_bytes())
-            except (EOFError, OSError):
-                raise _crashed(worker, action) from None
-            worker.job = None
-            if "bad_read" in reply:
-                raise BadRead(reply["bad_read"])
-            if "error" in reply:
-                raise BuildtcError(f"{action.place}: {reply['error']}")
-            finished.append((key, action, reply))
+        finished = [self._receive(worker) for connection, worker in busy.items() if connection in ready]
         self._dispatch()
         return finished
-
-    def unfinished(self) -> int:
-        return len(self._queue) + len(self.titles())
 
     def titles(self) -> list[str]:
         return [worker.job[1].title for worker in self._workers if worker.job]
 
+    def cancel(self) -> None:
+        self._queue.clear()
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while self.titles() and time.monotonic() < deadline:
+            self.wait()
+        self._dismiss([worker for worker in self._workers if worker.job])
+
     def close(self) -> None:
-        for worker in self._workers:
+        self._dismiss(list(self._workers))
+
+    def _dismiss(self, workers: list[_Worker]) -> None:
+        for worker in workers:
             worker.connection.close()
             if worker.job:
                 worker.process.terminate()
-        for worker in self._workers:
+            else:
+                worker.process.kill()  # It has nothing to clean up.
+        for worker in workers:
             worker.process.join(_GRACE_SECONDS)
             worker.process.kill()
             worker.process.join()
+            self._workers.remove(worker)
+
+    def _receive(self, worker: _Worker) -> Finished:
+        assert worker.job
+        key, action = worker.job
+        try:
+            outcome = reply = msgpack.unpackb(worker.connection.recv_bytes())
+        except (EOFError, OSError):
+            self._dismiss([worker])
+            outcome, reply = _crashed(worker.process.exitcode or 0, action), {}
+        worker.job = None
+        if "bad_read" in reply:
+            outcome = BadRead(reply["bad_read"])
+        elif "full" in reply:
+            outcome = DiskFull(f"{action.place}: {reply['error']}", os.fsdecode(reply["full"]))
+        elif "error" in reply:
+            outcome = BuildtcError(f"{action.place}: {reply['error']}")
+        return Finished(key, outcome, f"worker {worker.process.pid}", worker.start_ns, time.time_ns())
 
     def _dispatch(self) -> None:
         while self._queue:
             idle = [worker for worker in self._workers if not worker.job]
             if not idle and len(self._workers) >= self._limit:
                 return
-            if not idle:
-                idle.append(_Worker(self._store, self._workers))
-                self._workers += idle
-            key, action = self._queue.popleft()
+            if fresh := not idle:
+                self.warm_up(len(self._workers) + 1)
+                idle = self._workers[-1:]
+            _, action = self._queue[0]
             tools = set(action.stage.tools)
             worker = max(idle, key=lambda worker: len(worker.imported & tools))
-            worker.job = (key, action)
-            worker.imported |= tools
             request = (action.stage.module, {**action.params, **action.unkeyed}, action.inputs)
+            worker.start_ns = time.time_ns()
             try:
                 worker.connection.send_bytes(msgpack.packb(request))
             except OSError:
-                raise _crashed(worker, action) from None
+                if not fresh:  # It died while idle, so no action is to blame.
+                    self._dismiss([worker])
+                    continue
+            worker.job = self._queue.popleft()
+            worker.imported |= tools
 
 
-def _crashed(worker: _Worker, action: Action) -> BuildtcError:
-    worker.process.join(_GRACE_SECONDS)
-    status = worker.process.exitcode or 0
+def _crashed(status: int, action: Action) -> BuildtcError:
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return BuildtcError(
         f"{action.place}: the worker that ran the {action.stage.name} stage died ({cause}). "
         "If memory ran out, build again with a smaller -j."
     )
-
-
-def _serve(store: Store, connection: Connection, inherited: list[Connection]) -> None:
-    for other in inherited:  # Or the workers would keep each other alive after the build is killed.
-        other.close()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: sys.exit(1))  # Unwinds, so that scratch folders are removed.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # No stage uses BLAS, whose threads spin as they start.
-    gc.set_threshold(50_000)  # Stages make many small objects, and few cycles.
-    gc.enable()
-    try:
-        while True:
-            connection.send_bytes(msgpack.packb(_execute(store, *msgpack.unpackb(connection.recv_bytes()))))
-    except (EOFError, OSError):
-        return
-
-
-def _execute(store: Store, module: str, params: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        contents = {name: store.read(Blob(*fields)) for name, fields in inputs.items()}
-        value, outputs = importlib.import_module(module).run(params, contents)
-        return {"value": value, "outputs": {name: store.put(content) for name, content in outputs.items()}}
-    except BadRead as error:
-        return {"bad_read": str(error)}
-    except (BuildtcError, OSError, MemoryError) as error:
-        return {"error": describe(error)}
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        return {"error": f"a fault in buildtc, at {frame.filename}:{frame.lineno}: {error!r}. Please report it."}

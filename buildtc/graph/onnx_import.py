@@ -13,6 +13,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from buildtc.errors import BuildtcError
+from buildtc.graph.onnx_wire import lift
 from buildtc.graph.structure import DTYPES, MAX_KNOWN_ELEMENTS, MAX_NODES, Operation, Port, Stored, Structure
 
 _ALIGNMENT = 8
@@ -21,7 +22,7 @@ _DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
 @cache
-def _messages() -> Any:
+def messages() -> Any:
     """The onnx package's message classes alone: importing all of it takes longer than a whole rebuild."""
     package = importlib.util.find_spec("onnx")
     assert package
@@ -32,14 +33,16 @@ def _messages() -> Any:
     return module
 
 
-def parse(content: memoryview) -> Any:
+def parse(content: memoryview) -> tuple[Any, dict[bytes, memoryview]]:
+    """The model, and the large tensors that were left where they lie in `content`."""
     if bytes(content[:40]) == b"version https://git-lfs.github.com/spec/":
         raise BuildtcError("this is a Git LFS pointer, not an ONNX model. Run `git lfs pull` to fetch the model.")
     if len(content) >= _MAX_FILE_BYTES:
         raise BuildtcError("an ONNX file must be under 2 GiB. Save the model with external data.")
-    model = _messages().ModelProto()
+    model = messages().ModelProto()
+    rest, lifted = lift(content)
     try:
-        model.ParseFromString(content)
+        model.ParseFromString(rest)
     except DecodeError:
         model.Clear()
     if not model.graph.output:
@@ -49,7 +52,7 @@ def parse(content: memoryview) -> Any:
         raise BuildtcError(f"the model has {len(model.graph.node)} nodes, over the limit of {MAX_NODES}. Split it.")
     if model.graph.sparse_initializer:
         raise BuildtcError("sparse initializers are not supported. Export the model with dense weights.")
-    return model
+    return model, lifted
 
 
 def external_files(model: Any) -> list[str]:
@@ -78,17 +81,18 @@ def _text(value: str | bytes) -> str:
 
 
 def _dtype(number: int) -> str:
-    names = {value: name.lower() for name, value in _messages().TensorProto.DataType.items()}
+    names = {value: name.lower() for name, value in messages().TensorProto.DataType.items()}
     return DTYPES[number][0] if number in DTYPES else names.get(number, f"type {number}")
 
 
 class Importer:
-    """Weight `n` is at `places[n]`, a (file, offset). The file is an external location, or None for `values`."""
+    """Weight `n` is at `places[n]`, a (file, offset). The file is an external location, or None for the one
+    that `values` are the pieces of."""
 
-    def __init__(self, model: Any, external: Mapping[str, memoryview]) -> None:
+    def __init__(self, model: Any, lifted: Mapping[bytes, memoryview], external: Mapping[str, memoryview]) -> None:
         self.places: list[tuple[str | None, int]] = []
-        self.values = bytearray()
-        self._external = external
+        self.values: list[bytes | memoryview] = []
+        self._size, self._lifted, self._external = 0, lifted, external
         graph = model.graph
         initializers = {_text(tensor.name): self._stored(tensor) for tensor in graph.initializer}
         self.structure = Structure(
@@ -138,7 +142,8 @@ class Importer:
                 length = int(entries.get("length", size)) if start >= 0 else 0
                 content = self._external[location][start : start + length]
             else:
-                content = tensor.raw_data or array(code, getattr(tensor, field)).tobytes()
+                raw = tensor.raw_data
+                content = self._lifted.get(raw) or raw or array(code, getattr(tensor, field)).tobytes()
         except (ValueError, OverflowError) as error:
             raise BuildtcError(f"tensor {tensor.name!r} is malformed: {error}. Export the model again.") from None
         if len(content) != size or any(extent < 0 for extent in shape):
@@ -149,10 +154,10 @@ class Importer:
             )
         if prod(shape) <= (1 if dtype.startswith("float") else MAX_KNOWN_ELEMENTS):
             return Stored(dtype, shape, bytes(content))
-        self.places.append(place or (None, len(self.values)))
+        self.places.append(place or (None, self._size))
         if not place:
-            self.values += content
-            self.values += bytes(-size % _ALIGNMENT)
+            self.values += [content, bytes(-size % _ALIGNMENT)]
+            self._size += size + -size % _ALIGNMENT
         return Stored(dtype, shape, len(self.places) - 1)
 
 

@@ -1,4 +1,7 @@
-"""Evaluates BUILD files, and the files that they load, into declarations. It checks no attribute."""
+"""Evaluates BUILD files, and the files that they load, into declarations. It checks no attribute.
+
+A runaway file can end the process, so this runs only in the child that `declarations` starts.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +14,19 @@ import msgpack
 import starlark
 
 from buildtc.errors import BuildtcError, describe
-from buildtc.rules import tree
+from buildtc.rules import limits, tree
 from buildtc.workspace.labels import parse_label
-from buildtc.workspace.root import Workspace, read_text
+from buildtc.workspace.root import Workspace
+from buildtc.workspace.seen import FILE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-KINDS = ("cpu_target", "genrule", "http_file", "model", "opencl_target", "ptx_target", "scope_policy")
+    from buildtc.rules.declarations import Declaration
 
-_MAX_SECONDS = 5
-_MAX_LOAD_DEPTH = 50
+KINDS = ("cpu_target", "genrule", "http_file", "model", "model_test", "opencl_target", "ptx_target", "scope_policy")
+
 _PRELUDE_FILE = "<buildtc>"
 _PRELUDE = "\n".join(
     [
@@ -32,12 +36,6 @@ _PRELUDE = "\n".join(
     ]
 )
 _EXTENSIONS = starlark.LibraryExtension
-
-
-class Declaration:
-    def __init__(self, kind: str, attributes: dict[str, Any], stack: str) -> None:
-        self.kind, self.attributes = kind, attributes
-        self.place = _place(_frames(stack))
 
 
 def _frames(trace: str) -> list[str]:
@@ -51,23 +49,30 @@ def _place(frames: list[str]) -> str:
 
 
 class Evaluator:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    """`before_running` is called once each file has been read."""
+
+    def __init__(self, workspace: Workspace, before_running: Callable[[], None]) -> None:
+        self._workspace, self._before_running = workspace, before_running
         extensions = [_EXTENSIONS.CallStack, _EXTENSIONS.StructType, _EXTENSIONS.Print, _EXTENSIONS.Json]
         self._globals = starlark.Globals.extended_by(extensions)
-        self._modules: dict[str, starlark.FrozenModule] = {}
+        self._modules: dict[str, tuple[starlark.FrozenModule, dict[tuple[object, ...], str]]] = {}
         self._files: list[str] = []  # Those being evaluated: the BUILD file, then what it is loading.
         self._package = ""
         self._declarations: list[Declaration] = []
-        self._deadline = 0.0
+        self._deadline, self._declared_bytes = 0.0, 0
 
     def declarations(self, package: str, path: str) -> list[Declaration]:
-        self._package, self._declarations, self._deadline = package, [], time.monotonic() + _MAX_SECONDS
+        self._package, self._declarations = package, []
+        self._deadline, self._declared_bytes = time.monotonic() + limits.MAX_SECONDS, 0
         self._evaluate(path)
         return self._declarations
 
     def _evaluate(self, path: str) -> starlark.Module:
-        text = read_text(self._workspace.root, path)
+        if os.path.getsize(self._workspace.path(path)) > limits.MAX_FILE_BYTES:
+            tree.version(self._workspace, path)
+            raise BuildtcError(f"{path}: the file is over the limit of {limits.MAX_FILE_BYTES >> 20} MiB. Split it.")
+        text = tree.text(self._workspace, path)
+        self._before_running()
         module = starlark.Module()
         builtins: dict[str, Callable[..., object]] = {
             "_declare": self._declare,
@@ -97,16 +102,24 @@ class Evaluator:
             if path in self._files:
                 cycle = " -> ".join([*self._files[self._files.index(path) :], path])
                 raise BuildtcError(f"these files load each other in a cycle: {cycle}. Remove one of the loads.")
-            if len(self._files) > _MAX_LOAD_DEPTH:
-                raise BuildtcError(f"loads are nested more than {_MAX_LOAD_DEPTH} deep. Merge some of the files.")
-            if not os.path.isfile(self._workspace.path(path)):
+            if len(self._files) > limits.MAX_LOAD_DEPTH:
+                raise BuildtcError(f"loads are nested more than {limits.MAX_LOAD_DEPTH} deep. Merge some files.")
+            if tree.kind(self._workspace, path) != FILE:
                 raise BuildtcError(f"cannot load {label!r}: there is no file {path}. Check the label.")
         except BuildtcError as error:
             line = text.count("\n", 0, max(0, text.find(label))) + 1
             raise BuildtcError(f"{importer}:{line}: {error}") from None
+        seen = self._workspace.seen
         if path not in self._modules:
-            self._modules[path] = self._evaluate(path).freeze()
-        return self._modules[path]
+            known = dict(seen.answers)
+            seen.answers.clear()  # To learn what this file alone depends on, for the next package that loads it.
+            try:
+                self._modules[path] = (self._evaluate(path).freeze(), dict(seen.answers))
+            finally:
+                seen.answers |= known
+        module, answers = self._modules[path]
+        seen.answers |= answers
+        return module
 
     def _explain(self, path: str, report: str) -> str:
         """Starlark's report as `file:line: cause`, and the lines of source that it quotes."""
@@ -119,8 +132,9 @@ class Evaluator:
         else:
             excerpt = ""
         if time.monotonic() > self._deadline:
-            cause = f"evaluation took more than {_MAX_SECONDS} seconds. Look for a loop that runs too long."
-        return f"{_place(frames or [path])}: {cause.strip().removeprefix('BuildtcError: ')}{excerpt}"
+            cause = limits.TOO_SLOW
+        cause = cause.strip().removeprefix("BuildtcError: ")
+        return f"{_place(frames or [path])}: {cause[: limits.MAX_QUOTED]}{excerpt[: limits.MAX_QUOTED]}"
 
     def _current_package(self) -> str:
         if len(self._files) > 1:
@@ -130,17 +144,23 @@ class Evaluator:
     def _declare(self, kind: str, stack: str, attributes: dict[str, Any]) -> None:
         self._current_package()
         try:
-            plain = msgpack.unpackb(msgpack.packb(attributes))
+            plain = msgpack.unpackb(packed := msgpack.packb(attributes))
         except (OverflowError, TypeError, ValueError):
             raise BuildtcError("attributes hold strings, 64-bit numbers, lists, and dicts with string keys.") from None
+        self._declared_bytes += len(packed)
+        if self._declared_bytes > limits.MAX_DECLARED_BYTES or len(self._declarations) == limits.MAX_RULES:
+            raise BuildtcError(
+                f"a package has at most {limits.MAX_RULES} rules, and {limits.MAX_DECLARED_BYTES >> 20} MiB of "
+                "attributes. Split it, or move the data into files."
+            )
         # As in Bazel, None leaves an attribute at its default, so that a macro can pass it on.
-        self._declarations.append(Declaration(kind, {k: v for k, v in plain.items() if v is not None}, stack))
+        self._declarations.append((kind, {k: v for k, v in plain.items() if v is not None}, _place(_frames(stack))))
 
     def _glob(self, include: Any, exclude: Any, allow_empty: object) -> list[str]:
         if not all(isinstance(ps, list) and all(isinstance(p, str) for p in ps) for ps in (include, exclude)):
             raise BuildtcError('glob() takes lists of patterns, as in glob(["*.onnx"], exclude = ["old_*"]).')
         try:
-            paths = tree.glob(self._workspace, self._current_package(), include, exclude)
+            paths = tree.glob(self._workspace, self._current_package(), tuple(include), tuple(exclude))
         except OSError as error:
             raise BuildtcError(describe(error)) from None
         if not paths and not allow_empty:

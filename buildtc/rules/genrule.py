@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from buildtc import stages
 from buildtc.engine.actions import Action
-from buildtc.engine.compiler import distributions
+from buildtc.engine.compiler import distributions, installed
 from buildtc.engine.engine import Engine
 from buildtc.errors import BuildtcError
 from buildtc.rules.rule import Dependencies, File, Product, Rule, files_of, outputs_of_one_rule
@@ -28,16 +28,19 @@ async def build_genrule(workspace: Workspace, engine: Engine, rule: Rule, depend
     command = _expand(rule, {label: [file.path for file in files] for label, files in sources.items()})
     python, installation = _python(workspace) if _PYTHON in command else (None, None)
     params = {
-        "command": command,
+        "cmd": command,
         "outs": rule.outputs(),
         "executable": [path for path, file in inputs.items() if file.executable],
         "env": {name: os.fsencode(os.environ[name]) for name in rule.attributes["env"] if name in os.environ},
-        "installation": installation,
+        "python packages": installation,
     }
     blobs = {path: file.blob for path, file in inputs.items()}
     title, unkeyed = f"running {rule.label}", {"python": python and os.fsencode(python)}
-    result = await engine.submit(Action(stages.GENRULE, params, blobs, place=rule.place, title=title, unkeyed=unkeyed))
-    return outputs_of_one_rule([File(path, blob, path in result.value) for path, blob in result.outputs.items()])
+    workspace.seen.variables.update(rule.attributes["env"])
+    about = {"owner": str(rule.label), "names": {path: path for path in blobs}}
+    action = Action(stages.GENRULE, params, blobs, place=rule.place, title=title, unkeyed=unkeyed, about=about)
+    result = await engine.submit(action)
+    return outputs_of_one_rule([File(path, result.outputs[path], path in result.value) for path in rule.outputs()])
 
 
 def _expand(rule: Rule, sources: Mapping[Label, Sequence[str]]) -> str:
@@ -77,10 +80,11 @@ def _expand(rule: Rule, sources: Mapping[Label, Sequence[str]]) -> str:
 def _python(workspace: Workspace) -> tuple[str, list[str]]:
     """The interpreter's path, and then its version and its installed packages."""
     if workspace.python is None:
-        return sys.executable, [sys.version, *distributions(tuple(sys.path))]
+        return sys.executable, [sys.version, *installed()]
     import shutil
     import subprocess
 
+    workspace.seen.complete = False
     setting = os.path.expanduser(workspace.python)
     python = shutil.which(workspace.path(setting) if "/" in setting else setting)
     answer = python and subprocess.run([python, "-E", "-c", _ASK_PYTHON], capture_output=True, stdin=subprocess.DEVNULL)

@@ -13,6 +13,8 @@ async def build_http_file(workspace: Workspace, engine: Engine, rule: Rule, depe
     # The URL is in the key, so that changing it and forgetting the checksum is an error and not the old file.
     params = {name: rule.attributes[name] for name in ("url", "sha256")}
     title, hint = f"downloading {rule.label}", {"hint": rule.attributes["hint"]}
-    result = await engine.submit(Action(stages.DOWNLOAD, params, place=rule.place, title=title, unkeyed=hint))
+    about = {"owner": str(rule.label)}
+    action = Action(stages.DOWNLOAD, params, place=rule.place, title=title, unkeyed=hint, about=about)
+    result = await engine.submit(action)
     (path,) = rule.outputs()
     return outputs_of_one_rule([File(path, result.outputs["file"])])

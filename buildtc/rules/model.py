@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from buildtc import stages
 from buildtc.artifacts.blobs import Blob
@@ -17,10 +18,16 @@ from buildtc.engine.actions import Action, Stage
 from buildtc.engine.engine import Engine
 from buildtc.engine.tasks import Future
 from buildtc.errors import BuildtcError
+from buildtc.rules import tree
 from buildtc.rules.backends import BACKENDS
 from buildtc.rules.rule import Artifact, Dependencies, File, Policy, Product, Rule, Target, files_of
 from buildtc.rules.targets import policy_of, targets_of
 from buildtc.workspace.root import Workspace
+from buildtc.workspace.seen import FILE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 async def build_model(
@@ -52,6 +59,8 @@ class _Model:
         self._workspace, self._engine, self._rule, self._source, self._policy = workspace, engine, rule, source, policy
         self._mod_name = rule.attributes["mod_name"] or _identifier(rule.label.name)
         self._place = f"{rule.place}: {source.path}"
+        self._onnx = {"onnx": source.blob}  # And the external data, once that is known.
+        self._names = {"onnx": source.path}
 
     async def build(self, targets: list[Target], omitted: list[str]) -> Artifact:
         imported = self._engine.spawn(self._import())
@@ -64,20 +73,37 @@ class _Model:
             files |= {f"{target.name}/{name}": blob for name, blob in own_files.items()}
         metadata = {path: files.pop(path) for path in (f"{target.name}/{METADATA}" for target in targets)}
         params = {"mod_name": self._mod_name, "targets": described, "omitted": omitted, "files": files}
-        bundle = await self._submit(stages.BUNDLE, params, metadata)
-        return Artifact(files | bundle.outputs, [target.name for target in targets], omitted)
+        bundle = await self._submit(None, stages.BUNDLE, params, metadata)
+        kinds = {target.name: target.resolved["kind"] for target in targets}
+        return Artifact(files | bundle.outputs, kinds, omitted, self._onnx)
 
-    def _submit(self, stage: Stage, params: Mapping[str, object], inputs: Mapping[str, Blob]) -> Future:
+    def _submit(
+        self, target: Target | None, stage: Stage, params: Mapping[str, Any], inputs: Mapping[str, Blob]
+    ) -> Future:
         title = f"{stage.name} for {self._rule.label}"
-        return self._engine.submit(Action(stage, params, inputs, place=self._place, title=title))
+        about = {"owner": str(self._rule.label), **self._about(target, stage, params)}
+        return self._engine.submit(Action(stage, params, inputs, place=self._place, title=title, about=about))
+
+    def _about(self, target: Target | None, stage: Stage, params: Mapping[str, Any]) -> dict[str, object]:
+        """What `explain` needs to put an action in the user's terms."""
+        if stage is stages.IMPORT:
+            return {"names": self._names}
+        if target is None:
+            shown = {name: params[name] for name in ("mod_name", "omitted")}
+            files = {path: blob.digest for path, blob in params["files"].items()}
+            return {"params": shown | {"targets": {t["name"]: t for t in params["targets"]}}, "inputs": files}
+        policy = (target.policy or self._policy) if target.resolved["kind"] == "opencl" else None
+        rules = [self._rule, target.rule, *([policy.rule] if policy else [])]
+        about = {"target": target.name, "settings": {str(rule.label): rule.attributes for rule in rules}}
+        return about | ({"params": target.resolved["codegen"]} if stage is stages.KERNEL else {})
 
     async def _import(self) -> dict[str, Blob]:
         """The outputs of the import stage, and the external data files that it discovered."""
-        onnx = {"onnx": self._source.blob}
-        result = await self._submit(stages.IMPORT, {}, onnx)
+        result = await self._submit(None, stages.IMPORT, {}, self._onnx)
         external = {f"external/{location}": self._external(location) for location in result.value}
         if external:
-            result = await self._submit(stages.IMPORT, {}, onnx | external)
+            self._onnx = self._onnx | external
+            result = await self._submit(None, stages.IMPORT, {}, self._onnx)
         return external | dict(result.outputs)
 
     def _external(self, location: str) -> Blob:
@@ -88,29 +114,34 @@ class _Model:
         if os.path.isabs(location) or ".." in location.split("/") or "\0" in location:
             raise refuse(outside)
         path = os.path.normpath(os.path.join(os.path.dirname(self._source.path), location))
+        self._names[f"external/{location}"] = path
         if self._source.siblings is not None:
             if path not in self._source.siblings:
                 raise refuse("is missing. Make it an output of the genrule that writes the model.")
             return self._source.siblings[path].blob
+        tree.version(self._workspace, path)
         # Where the model is itself a link, as in a download cache, its data may be beside either end.
         model = self._workspace.path(self._source.path)
         folders = (os.path.realpath(os.path.dirname(model)), os.path.dirname(os.path.realpath(model)))
         real = os.path.realpath(self._workspace.path(path))
         if not any(os.path.commonpath([folder, real]) == folder for folder in folders):
             raise refuse(outside)
-        if not os.path.isfile(real):
+        if tree.kind(self._workspace, path) != FILE:
             raise refuse(f"is missing. Put it at {path}.")
-        return self._engine.source(real)
+        return self._engine.source(self._workspace.path(path))
 
     async def _compile(self, target: Target, imported: Future) -> tuple[object, dict[str, Blob]]:
         """The target's entry in the manifest, and its files."""
-        backend = BACKENDS[target.resolved["kind"]](self._submit, target, self._mod_name)
+        submit = partial(self._submit, target)
+        if target.resolved.get("device") is not None:
+            self._workspace.seen.complete = False  # Only its driver can say whether the device is the same.
+        backend = BACKENDS[target.resolved["kind"]](submit, target, self._mod_name)
         weights = dict(await imported)
         params = {name: self._rule.attributes[name] for name in ("dims", "shapes")}
         params |= {name: target.resolved[name] for name in ("kind", "machine")}
         params["scopes"] = self._scopes(target)
-        plan = await self._submit(stages.PLAN, params, {"structure": weights.pop("structure")})
-        pack = self._submit(stages.PACK, {}, weights | {"recipe": plan.outputs["recipe"]})
+        plan = await submit(stages.PLAN, params, {"structure": weights.pop("structure")})
+        pack = submit(stages.PACK, {}, weights | {"recipe": plan.outputs["recipe"]})
         files = await backend.code(plan)
         files |= {GRAPH: plan.outputs["graph"], METADATA: plan.outputs["metadata"]}
         return backend.description, files | {WEIGHTS: (await pack).outputs["weights"]}

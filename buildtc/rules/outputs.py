@@ -9,17 +9,20 @@ from __future__ import annotations
 import fcntl
 import os
 from collections.abc import Mapping
+from io import FileIO
 
 from buildtc.artifacts.blobs import Blob, checksum
 from buildtc.artifacts.manifest import MANIFEST
-from buildtc.cache.atomic import temporary_beside, write_atomically
+from buildtc.cache.atomic import write_atomically
 from buildtc.cache.files import is_intact
 from buildtc.cache.store import BadRead, Store
 from buildtc.rules.rule import Artifact, Product
 from buildtc.workspace.labels import OUT, Label
 from buildtc.workspace.root import Workspace
+from buildtc.workspace.seen import Seen
 
 _ARTIFACTS, _IGNORE = PRIVATE = (".artifacts", ".gitignore")
+_IGNORE_ALL = b"*\n"
 
 
 class Published:
@@ -30,13 +33,14 @@ class Published:
 
 
 def publish(workspace: Workspace, store: Store, products: Mapping[Label, Product]) -> dict[Label, Published]:
-    out = _Out(workspace.path(OUT), store)
-    os.makedirs(out.root, exist_ok=True)
+    out = _Out(workspace.path(OUT), store, workspace.seen)
     published = {}
-    with open(f"{out.root}/{_IGNORE}", "ab", buffering=0) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Builds of one workspace take turns here.
-        if not lock.tell():
-            lock.write(b"*\n")
+    with _take_turn(out.root) as lock:
+        workspace.seen.output(f"{out.root}/{_IGNORE}")
+        if lock.read(len(_IGNORE_ALL) + 1) != _IGNORE_ALL:
+            lock.truncate(0)
+            lock.write(_IGNORE_ALL)
+        _remove(out.temporary)  # A killed build may have left it.
         for label, product in products.items():
             if isinstance(product, Artifact):
                 out.artifact(label.path, product.files)
@@ -48,32 +52,67 @@ def publish(workspace: Workspace, store: Store, products: Mapping[Label, Product
     return published
 
 
+def clean(workspace: Workspace) -> None:
+    """If buildtc-out is a link, what it leads to may hold more than outputs, so only the link goes."""
+    root = workspace.path(OUT)
+    if os.path.islink(root) or not os.path.isdir(root):
+        _remove(root)
+        return
+    with _take_turn(root):
+        for name in sorted(os.listdir(root), key=PRIVATE.__contains__):
+            if name != _IGNORE:
+                _remove(f"{root}/{name}")
+        _remove(f"{root}/{_IGNORE}")
+        try:  # noqa: SIM105 - contextlib is not worth its import here
+            os.rmdir(root)
+        except OSError:
+            pass  # A mount point, or another build has begun.
+
+
+def _take_turn(root: str) -> FileIO:
+    """Builds of one workspace change buildtc-out one at a time, while they hold this file open."""
+    while True:
+        os.makedirs(root, exist_ok=True)
+        lock = FileIO(f"{root}/{_IGNORE}", "a+")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if os.fstat(lock.fileno()).st_nlink:
+            lock.seek(0)
+            return lock
+        lock.close()
+
+
 class _Out:
-    def __init__(self, root: str, store: Store) -> None:
-        self.root, self._store = root, store
+    def __init__(self, root: str, store: Store, seen: Seen) -> None:
+        self.root, self._store, self._seen = root, store, seen
+        self.temporary = f"{root}/{_ARTIFACTS}/unfinished"
+        self._folders: set[str] = set()
 
     def file(self, path: str, blob: Blob, executable: bool = False) -> None:
         place = self._clear_way(path)
+        self._seen.output(place)
         plain = os.path.isfile(place) and not os.path.islink(place)
         if plain and bool(os.stat(place).st_mode & 0o100) == executable and is_intact(self._store, place, blob):
             return
         content = self._store.read(blob)
         if not plain:
             _remove(place)
-        write_atomically(place, [content], 0o777 if executable else 0o666)
+        self._clear_way(f"{_ARTIFACTS}/")
+        write_atomically(place, [content], 0o777 if executable else 0o666, self.temporary)
 
     def artifact(self, path: str, files: Mapping[str, Blob]) -> None:
         versions, digest = f"{_ARTIFACTS}/{checksum(path.encode())[:16]}", files[MANIFEST].digest[:32]
         for name, blob in files.items():
-            if not is_intact(self._store, self._store.path(blob), blob):  # Loading by digest reads this copy.
-                raise BadRead(f"{self._store.path(blob)} is damaged")
+            self._seen.output(cached := self._store.path(blob))  # Loading by digest reads this copy.
+            if not is_intact(self._store, cached, blob):
+                raise BadRead(f"{cached} is damaged")
             self.file(f"{versions}/{digest}/{name}", blob)
         link, target = self._clear_way(path), "../" * path.count("/") + f"{versions}/{digest}"
+        self._seen.output(link)
         if not os.path.islink(link):
             _remove(link)
         if not os.path.islink(link) or os.readlink(link) != target:
-            os.symlink(target, temporary := temporary_beside(link))
-            os.replace(temporary, link)
+            os.symlink(target, self.temporary)
+            os.replace(self.temporary, link)
         _keep_only(f"{self.root}/{versions}", [f"{digest}/{name}" for name in files])
 
     def _clear_way(self, path: str) -> str:
@@ -81,9 +120,10 @@ class _Out:
         folder = self.root
         for part in path.split("/")[:-1]:
             folder = f"{folder}/{part}"
-            if os.path.islink(folder) or not os.path.isdir(folder):
+            if folder not in self._folders and (os.path.islink(folder) or not os.path.isdir(folder)):
                 _remove(folder)
                 os.mkdir(folder)
+            self._folders.add(folder)
         return f"{self.root}/{path}"
 
 

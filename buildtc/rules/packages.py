@@ -10,11 +10,16 @@ from buildtc.engine.engine import Engine
 from buildtc.engine.tasks import Future
 from buildtc.errors import BuildtcError, suggestion
 from buildtc.rules import tree
-from buildtc.rules.evaluator import Evaluator
+from buildtc.rules.declarations import Declarations
 from buildtc.rules.outputs import PRIVATE
 from buildtc.rules.rule import Rule
 from buildtc.workspace.labels import ALL, Label
 from buildtc.workspace.root import Workspace
+from buildtc.workspace.seen import FILE, FOLDER
+
+
+class NotARule(BuildtcError):
+    """A label on the command line names a source file."""
 
 
 class Package:
@@ -43,10 +48,10 @@ def _check_output(workspace: Workspace, rule: Rule, path: str, owners: dict[str,
 
     if path.partition("/")[0] in PRIVATE:
         raise clash("buildtc's own files")
-    if rule.kind != "model" and os.path.isfile(workspace.path(path)):
+    if rule.kind != "model" and tree.kind(workspace, path) == FILE:
         raise clash("the source file of that name")
-    if (package := next(tree.packages_under(workspace, path), None)) is not None:
-        raise clash(f"the package //{package}")
+    if packages := tree.packages_under(workspace, path):
+        raise clash(f"the package //{packages[0]}")
     folder = path
     while (folder := os.path.dirname(folder)) != rule.label.package:
         if folder in owners:
@@ -56,9 +61,9 @@ def _check_output(workspace: Workspace, rule: Rule, path: str, owners: dict[str,
 
 
 class Packages:
-    def __init__(self, workspace: Workspace, engine: Engine) -> None:
-        self._workspace, self._engine = workspace, engine
-        self._evaluator = Evaluator(workspace)
+    def __init__(self, workspace: Workspace, engine: Engine, declarations: Declarations) -> None:
+        self._workspace, self._engine, self._declarations = workspace, engine, declarations
+        self.loaded = 0  # Rules.
         self._loading: dict[str, Future] = {}
 
     async def find(self, label: Label, asker: Rule | None = None) -> Rule | None:
@@ -66,9 +71,9 @@ class Packages:
         package: Package | None = await self._package(label.package)
         if package and label.name in package.by_name:
             return package.by_name[label.name]
-        if os.path.isfile(self._workspace.path(label.path)):
+        if (kind := tree.kind(self._workspace, label.path)) == FILE:
             return None
-        if os.path.isdir(self._workspace.path(label.path)):
+        if kind == FOLDER:
             cause = f'{label} is a folder. Name its files, as glob(["{label.name}/**"]) does, or a rule in it.'
         elif package:
             folder = os.listdir(self._workspace.path(label.package)) if asker else []
@@ -82,10 +87,16 @@ class Packages:
         if pattern.name != ALL:
             if rule := await self.find(pattern):
                 return [rule]
-            raise BuildtcError(f"{pattern} is a source file, so there is nothing to build. Name a rule that uses it.")
+            raise NotARule(f"{pattern} is a source file, so there is nothing to build. Name a rule that uses it.")
         names = tree.packages_under(self._workspace, pattern.package) if recursive else [pattern.package]
-        packages = [await future for future in [self._package(name) for name in names]]
-        if not any(packages):
+        packages, failed = [], False
+        for future in [self._package(name) for name in names]:
+            try:
+                packages.append(await future)
+            except (BuildtcError, OSError) as error:
+                self._engine.tolerate(error)
+                failed = True
+        if not any(packages) and not failed:
             where = "or below it" if recursive else "itself"
             raise BuildtcError(f"there is no BUILD file in //{pattern.package} {where}. `buildtc init` writes one.")
         return [rule for package in packages for rule in package.rules]
@@ -99,12 +110,14 @@ class Packages:
         path = tree.build_file(self._workspace, name)
         if path is None:
             return None
-        declarations = self._evaluator.declarations(name, path)
-        params = {"rules": [(declaration.kind, declaration.attributes) for declaration in declarations]}
-        result = await self._engine.submit(Action(stages.CHECK, params, place=path, title=f"checking {path}"))
+        declarations = self._declarations.of(name, path)
+        params = {"rules": [(kind, attributes) for kind, attributes, _ in declarations]}
+        about = {"owner": path, "params": {}}
+        action = Action(stages.CHECK, params, place=path, title=f"checking {path}", about=about)
         rules = []
-        for declaration, checked in zip(declarations, result.value, strict=True):
+        for (kind, _, place), checked in zip(declarations, (await self._engine.submit(action)).value, strict=True):
             if "problem" in checked:
-                raise BuildtcError(f"{declaration.place}: {declaration.kind}: {checked['problem']}")
-            rules.append(Rule(declaration.kind, name, checked["attributes"], declaration.place))
+                raise BuildtcError(f"{place}: {kind}: {checked['problem']}")
+            rules.append(Rule(kind, name, checked["attributes"], place))
+        self.loaded += len(rules)
         return Package(self._workspace, rules)

@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_LABEL_ATTRIBUTES = ("src", "srcs", "targets", "scopes")
+_LABEL_ATTRIBUTES = ("src", "srcs", "targets", "scopes", "model", "data")
 
 
 class Rule:
@@ -75,14 +75,21 @@ class Target:
 
 
 class Artifact:
-    """A built model: its files by path, the manifest among them, and the names of the targets that it has
-    and of those that `--target` left out."""
+    """A built model: its files by path, the manifest among them; the kind of each target that it has; the names of
+    those that `--target` left out; and the inputs of `import` that it was made from."""
 
-    def __init__(self, files: Mapping[str, Blob], targets: Sequence[str], omitted: Sequence[str]) -> None:
-        self.files, self.targets, self.omitted = files, targets, omitted
+    def __init__(
+        self, files: Mapping[str, Blob], targets: Mapping[str, str], omitted: Sequence[str], source: Mapping[str, Blob]
+    ) -> None:
+        self.files, self.targets, self.omitted, self.source = files, targets, omitted, source
 
 
-Product = list[File] | Policy | Target | Artifact
+class Test:
+    def __init__(self, rule: Rule, artifact: Artifact, data: Sequence[File]) -> None:
+        self.rule, self.artifact, self.data = rule, artifact, data
+
+
+Product = list[File] | Policy | Target | Artifact | Test
 Dependencies = Mapping[Label, Product]
 
 

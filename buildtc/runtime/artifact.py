@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from buildtc.artifacts.blobs import blob_path, map_file, sha256
+from buildtc.artifacts.blobs import blob_path, map_file, sha256, touch
 from buildtc.artifacts.manifest import MANIFEST, Manifest
 from buildtc.errors import ArtifactError, UsageError
 from buildtc.workspace.labels import OUT, parse_label
@@ -68,7 +68,10 @@ class Artifact:
         return files
 
     def _path(self, path: str, digest: str) -> str:
-        return blob_path(self._cache, digest) if self._digest else os.path.join(self._folder, path)
+        if not self._digest:
+            return os.path.join(self._folder, path)
+        touch(blob := blob_path(self._cache, digest))  # Clean-up keeps what is being loaded.
+        return blob
 
     def _damaged(self, path: str, cause: str) -> ArtifactError:
         return ArtifactError(f"{self.name}: the artifact is damaged: {path} {cause}. {self._fix}")

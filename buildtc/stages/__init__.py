@@ -7,19 +7,20 @@ buildtc that each stage uses, so that a change to any of them changes the stage'
 from buildtc.engine.actions import Stage
 
 
-def _stage(name: str, module: str, sources: list[str], tools: list[str]) -> Stage:
-    return Stage(name, f"buildtc.stages.{module}", [f"buildtc.{source}" for source in [*_COMMON, *sources]], tools)
+def _stage(name: str, module: str, sources: list[str], tools: list[str], analysis: bool = False) -> Stage:
+    modules = [f"buildtc.{source}" for source in [*_COMMON, *sources]]
+    return Stage(name, f"buildtc.stages.{module}", modules, tools, analysis=analysis)
 
 
 _COMMON = ["errors", "stages.signature"]
 _CODE_GENERATOR = ["artifacts", "kernels", "toolchains"]
 _GRAPH = ["artifacts", "kernels", "graph"]
 
-CHECK = _stage("check", "check", ["artifacts", "workspace.labels"], ["pydantic"])
+CHECK = _stage("check", "check", ["artifacts", "workspace.labels"], ["pydantic"], analysis=True)
 DOWNLOAD = _stage("download", "download", ["artifacts.blobs"], [])
 GENRULE = _stage("genrule", "genrule", ["artifacts.blobs"], [])
-IMPORT = _stage("import", "import_model", _GRAPH, ["onnx", "protobuf"])
-PLAN = _stage("plan", "plan", _GRAPH, ["numpy"])
+IMPORT = _stage("import", "import_model", _GRAPH, ["onnx", "protobuf"], analysis=True)
+PLAN = _stage("plan", "plan", _GRAPH, ["numpy"], analysis=True)
 PACK = _stage("pack", "pack", _GRAPH, ["numpy"])
 KERNEL = _stage("kernel", "kernel", _CODE_GENERATOR, ["llvmlite"])
 RUNTIME = _stage("runtime", "runtime", _CODE_GENERATOR, ["llvmlite"])
@@ -28,4 +29,8 @@ CUBIN = _stage("cubin", "cubin", ["artifacts", "toolchains.ptxas"], ["nvidia_cud
 CLBIN = _stage("clbin", "clbin", ["artifacts", "runtime"], ["pyopencl"])
 BUNDLE = _stage("bundle", "bundle", ["artifacts"], ["msgpack"])
 
-STAGES = (CHECK, DOWNLOAD, GENRULE, IMPORT, PLAN, PACK, KERNEL, RUNTIME, LINK, CUBIN, CLBIN, BUNDLE)
+TEST_PASSED, TEST_FAILED, TEST_SKIPPED = "passed", "failed", "skipped"
+TEST = _stage("test", "test", ["artifacts", "runtime", "stages.comparison"], ["numpy", "onnxruntime", "pyopencl"])
+TEST.lasts = lambda verdict: verdict["status"] == TEST_PASSED  # What fails or cannot run may be put right from outside.
+
+STAGES = (CHECK, DOWNLOAD, GENRULE, IMPORT, PLAN, PACK, KERNEL, RUNTIME, LINK, CUBIN, CLBIN, BUNDLE, TEST)

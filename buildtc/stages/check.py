@@ -108,6 +108,12 @@ class Model(_Rule):
     mod_name: _Identifier | None = None
 
 
+class ModelTest(_Rule):
+    model: str
+    data: list[str] = []
+    tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1e-4
+
+
 _RULES: dict[str, type[_Rule]] = {
     "cpu_target": CpuTarget,
     "ptx_target": PtxTarget,
@@ -116,6 +122,7 @@ _RULES: dict[str, type[_Rule]] = {
     "http_file": HttpFile,
     "genrule": Genrule,
     "model": Model,
+    "model_test": ModelTest,
 }
 
 

@@ -46,7 +46,7 @@ def run(params: Params, inputs: Inputs) -> Outcome:
                 "PYTHONUSERBASE": site.getuserbase(),
             }
         script, log = Path(scratch, "cmd"), Path(scratch, "log")
-        script.write_text(params["command"], encoding="utf-8")
+        script.write_text(params["cmd"], encoding="utf-8")
         status = _execute(script, work, environment, log)
         missing = [path for path in params["outs"] if not (work / path).is_file()]
         if status or missing:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 
 from buildtc.errors import BuildtcError, UsageError, suggestion
+from buildtc.workspace.seen import Seen
+from buildtc.workspace.sizes import parse_size
 
 SETTINGS_FILE = "buildtc.toml"
-_SETTINGS = ["cache.dir", "genrule.python"]
+_SETTINGS = ["cache.dir", "cache.max_size", "genrule.python"]
+_DEFAULT_CAP = "10GB"
 
 
 def find_root(folder: str) -> str | None:
@@ -32,10 +35,17 @@ def default_cache() -> str:
     return os.path.abspath(os.environ.get("BUILDTC_CACHE") or os.path.join(home, "buildtc"))
 
 
-class Workspace:
-    """The workspace around the current folder."""
+def cache_cap(setting: str | None = None) -> int:
+    """The most bytes that the cache should keep."""
+    if text := os.environ.get("BUILDTC_CACHE_MAX_SIZE"):
+        return parse_size(text, "BUILDTC_CACHE_MAX_SIZE")
+    return parse_size(setting or _DEFAULT_CAP, f"{SETTINGS_FILE}: cache.max_size")
 
-    def __init__(self) -> None:
+
+class Workspace:
+    """The workspace around the current folder. Each build has its own, for what it has `seen`."""
+
+    def __init__(self, read_settings: bool = True) -> None:
         folder = os.getcwd()
         root = find_root(folder)
         if root is None:
@@ -45,11 +55,27 @@ class Workspace:
             )
         self.root = root
         self.current_package = folder[len(root) :].lstrip("/")
-        settings = _read_settings(root)
+        self.cache = default_cache()
+        self.max_size: str | None = None
+        self.python: str | None = None
+        self.seen = Seen()
+        if read_settings:
+            self.read_settings()
+
+    def afresh(self) -> Workspace:
+        """The same workspace, with nothing seen."""
+        import copy
+
+        fresh = copy.copy(self)
+        fresh.seen = Seen()
+        return fresh
+
+    def read_settings(self) -> None:
+        settings = _read_settings(self.root)
         self.cache = default_cache()
         if "cache.dir" in settings and not os.environ.get("BUILDTC_CACHE"):
             self.cache = self.path(os.path.expanduser(settings["cache.dir"]))
-        self.python = settings.get("genrule.python")
+        self.max_size, self.python = settings.get("cache.max_size"), settings.get("genrule.python")
 
     def path(self, *parts: str) -> str:
         return os.path.normpath(os.path.join(self.root, *parts))
@@ -71,6 +97,8 @@ def _read_settings(root: str) -> dict[str, str]:
     for name, value in settings.items():
         if name not in _SETTINGS:
             raise BuildtcError(f"{SETTINGS_FILE}: unknown setting {name!r}. {suggestion(name, _SETTINGS, 'settings')}")
-        if not isinstance(value, str) or not value or "\0" in value:
+        if name == "cache.max_size":
+            settings[name] = str(value)
+        elif not isinstance(value, str) or not value or "\0" in value:
             raise BuildtcError(f"{SETTINGS_FILE}: {name} is {value!r}. Give it a path, in quotes.")
     return settings

@@ -1,0 +1,112 @@
+"""The command line's grammar. Only the command that is called is spelled out, since each costs a no-op build time."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+
+_Add = Callable[..., argparse.Action]
+
+
+def _formatter(prog: str) -> argparse.HelpFormatter:
+    """With a width given, argparse does not import shutil to find the terminal's."""
+    return argparse.HelpFormatter(prog, width=80)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return int(text)
+
+
+def _complete_label(prefix: str, **_: object) -> list[str]:
+    from buildtc.cli.completion import labels_starting
+
+    return labels_starting(prefix)
+
+
+def _labels(add: _Add, count: str = "+") -> None:
+    labels = add("labels", nargs=count, metavar="LABEL", help="//package:name, :name, //package:all or //...")
+    labels.completer = _complete_label  # type: ignore[attr-defined]
+    add("--target", action="append", default=[], metavar="NAME", help="only this target; may repeat")
+
+
+def _building(add: _Add) -> None:
+    _labels(add)
+    add("-j", "--jobs", type=_positive, metavar="N", help="worker processes (default: one per CPU)")
+    add("-k", "--keep-going", action="store_true", help="build all that does not need what failed")
+    add("--json", action="store_true", help="print the outcome to stdout, as one line of JSON")
+    add("--trace", metavar="FILE", help="write a timeline for ui.perfetto.dev")
+
+
+def _build(add: _Add) -> None:
+    _building(add)
+    add("-n", "--dry-run", action="store_true", help="say what would run and why, and change nothing")
+    add("--verify", action="store_true", help="redo every action, and fail on any difference")
+
+
+def _test(add: _Add) -> None:
+    _building(add)
+    add("--junit", "--junit-xml", metavar="FILE", help="write the results as JUnit XML")
+
+
+def _watch(add: _Add) -> None:
+    _test(add)
+    add("--test", action="store_true", help="run the tests after each build")
+    add("--poll", action="store_true", help="look for changes by polling, as Docker mounts and NFS need")
+
+
+def _explain(add: _Add) -> None:
+    _labels(add)
+    add("--json", action="store_true", help="print JSON")
+
+
+def _query(add: _Add) -> None:
+    _labels(add, "*")
+    add("--deps", action="store_true", help="also all that they need, as deps(LABEL) does")
+    add("--rdeps", action="store_true", help="also all that needs them, as rdeps(LABEL) does")
+    add("--output", "--format", choices=("text", "json", "dot"), default="text")
+    add("--json", action="store_const", dest="output", const="json", help="the same as --output json")
+
+
+def _cache(add: _Add) -> None:
+    add("action", choices=("stats", "verify", "gc"))
+    add("--max-size", metavar="SIZE", help="the cap, such as 2GB, in place of the setting")
+    add("--json", action="store_true", help="print JSON")
+
+
+def _init(add: _Add) -> None:
+    add("models", nargs="*", metavar="MODEL.onnx", help="ONNX files in or below this folder")
+
+
+def _completion(add: _Add) -> None:
+    add("shell", choices=("bash", "zsh", "fish"))
+
+
+# Each command's module in this package, its summary, and its options.
+COMMANDS: dict[str, tuple[str, str, Callable[[_Add], None]]] = {
+    "build": ("build", "build rules into buildtc-out", _build),
+    "test": ("build", "build, and run model_test rules", _test),
+    "watch": ("watch", "build whenever an input changes, and then run what follows --", _watch),
+    "explain": ("explain", "say why each action of the last build ran", _explain),
+    "query": ("query", "list rules, what they need, or what needs them", _query),
+    "clean": ("cache", "remove buildtc-out, and keep the cache", lambda _: None),
+    "cache": ("cache", "count, check or trim the cache", _cache),
+    "init": ("init", "write a workspace and a rule for each model", _init),
+    "devices": ("devices", "list what this machine can run, as BUILD lines", lambda _: None),
+    "completion": ("completion", "print the script that completes commands and labels in a shell", _completion),
+}
+
+
+def make_parser(called: str | None = None) -> argparse.ArgumentParser:
+    description = "Compile ONNX models to fast kernels, and only what changed."
+    parser = argparse.ArgumentParser("buildtc", description=description, formatter_class=_formatter)
+    parser.add_argument("--version", action="store_true", help="print buildtc's version")
+    parser.set_defaults(dry_run=False, verify=False, test=False, junit=None)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, (_, summary, options) in COMMANDS.items():
+        if name == called or called not in COMMANDS:
+            options(
+                commands.add_parser(name, help=summary, description=summary, formatter_class=_formatter).add_argument
+            )
+    return parser

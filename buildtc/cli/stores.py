@@ -1,0 +1,42 @@
+"""The cache as a command uses it: never written if it must not be, and trimmed when the command is done."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from buildtc.cache import ledger
+from buildtc.cache.store import Store
+from buildtc.workspace.root import Workspace, cache_cap
+
+
+class OpenStore:
+    """With `scratch`, or if the cache is read-only, what is written goes to a temporary folder."""
+
+    def __init__(self, workspace: Workspace, scratch: bool = False) -> None:
+        self.store = Store(workspace.cache)
+        if scratch or not os.access(workspace.cache, os.W_OK | os.X_OK):
+            import tempfile
+
+            self.store = Store(tempfile.mkdtemp(prefix="buildtc-cache-"), below=workspace.cache)
+
+    def __enter__(self) -> Store:
+        return self.store
+
+    def __exit__(self, *_: object) -> None:
+        if self.store.below:
+            import shutil
+
+            shutil.rmtree(self.store.folder, ignore_errors=True)
+
+
+def tidy(workspace: Workspace, store: Store, started_ns: int) -> None:
+    """Keeps the cache under its cap, but spares all that has been used since `started_ns`."""
+    cap = cache_cap(workspace.max_size)
+    if ledger.asks_for_scan(store.folder, cap):
+        from buildtc.cache.upkeep import trim
+
+        try:
+            trim(store, cap, started_ns)
+        except OSError as error:
+            print(f"note: the cache could not be trimmed: {error.filename}: {error.strerror}.", file=sys.stderr)

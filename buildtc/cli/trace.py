@@ -1,0 +1,29 @@
+"""A build's timeline in the Chrome trace format, which Perfetto opens: one track for the build, and one a worker."""
+
+from __future__ import annotations
+
+import json
+import time
+from pathlib import Path
+
+from buildtc.engine.engine import CACHED, Engine
+
+
+def write_trace(path: str, engine: Engine) -> None:
+    tracks = {"buildtc": 0}
+
+    def span(name: str, category: str, lane: str, start_ns: int, end_ns: int, **details: object) -> dict[str, object]:
+        times = {"ts": (start_ns - engine.started_ns) / 1e3, "dur": (end_ns - start_ns) / 1e3}
+        track = tracks.setdefault(lane, len(tracks))
+        return {"name": name, "cat": category, "ph": "X", "pid": 1, "tid": track, **times, "args": details}
+
+    cached = sum(step.outcome == CACHED for step in engine.steps.values())
+    events = [span("build", "build", "buildtc", engine.started_ns, time.time_ns(), cached=cached)]
+    for step in engine.steps.values():
+        title, stage = step.action.title, step.action.stage.name
+        for run in step.runs:
+            events.append(span(title, stage, run.lane, run.start_ns, run.end_ns, key=step.key, outcome=step.outcome))
+    for lane, track in tracks.items():
+        events.append({"name": "thread_name", "ph": "M", "pid": 1, "tid": track, "ts": 0, "args": {"name": lane}})
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))

@@ -1,0 +1,133 @@
+"""`buildtc watch`: the ordinary build, again whenever what it saw has changed, on workers that stay warm.
+
+A build starts almost at once, but shows nothing until its inputs have held still for a moment. If they change
+first, it is dropped. So one save is quick, and a burst of them gives one build.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+import time
+from argparse import Namespace
+from contextlib import ExitStack, suppress
+
+from buildtc import stages
+from buildtc.cache.store import Store
+from buildtc.cli.changes import Follower, is_outdated
+from buildtc.cli.follow_up import FollowUp
+from buildtc.cli.outcome import Outcome
+from buildtc.cli.session import Session, job_count
+from buildtc.cli.stores import OpenStore, tidy
+from buildtc.engine import compiler
+from buildtc.engine.workers import Workers
+from buildtc.errors import BuildtcError
+from buildtc.rules import tree
+from buildtc.workspace.labels import parse_pattern
+from buildtc.workspace.root import SETTINGS_FILE, Workspace, cache_cap
+
+_HOLD_SECONDS = 0.08  # After one change.
+_LONG_HOLD_SECONDS = 0.3  # Within a burst, and before an error, which a half-done checkout may be the cause of.
+_MAX_DROPS = 100  # In a row, for an input that never holds still.
+_WARM_WORKERS = 4
+_WARM_STAGES = (stages.IMPORT, stages.PLAN, stages.PACK, stages.KERNEL, stages.LINK, stages.BUNDLE)
+_PRELOAD = [*(stage.module for stage in _WARM_STAGES), "buildtc.toolchains.llvm"]
+
+
+class _Superseded(Exception):
+    """The inputs changed again before the build had anything to show."""
+
+
+def watch_command(args: Namespace) -> None:
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    compiler.identity()
+    with ExitStack() as cleanup:
+        _Watch(args, cleanup).run()
+    print("buildtc or one of its tools has changed. Starting again.", file=sys.stderr, flush=True)
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+class _Watch:
+    def __init__(self, args: Namespace, cleanup: ExitStack) -> None:
+        self._args, self._workspace = args, Workspace(read_settings=False)
+        self._patterns = [parse_pattern(label, self._workspace.current_package) for label in args.labels]
+        self._per_cache = cleanup.enter_context(ExitStack())
+        self._open: tuple[str, Store, Workers] | None = None
+        self._follow_up = FollowUp(args.then, spare_stdout=args.json)
+        cleanup.callback(self._follow_up.stop)
+        self._hold_until = 0.0
+        self._followed: object = None  # What the command last ran on.
+
+    def run(self) -> None:
+        """Returns only if the compiler on disk is no longer the one in memory."""
+        outcome = self._build(changed_at=0, hold=0)
+        follower, drops = Follower(self._workspace, self._args.poll), 0
+        print("Watching for changes. Ctrl-C stops.", file=sys.stderr, flush=True)
+        while True:
+            if outcome:
+                gc.collect()
+                follower.wait(self._workspace, self._open and self._open[1], outcome.sources, self._follow_up.check)
+            changed_at, in_burst = follower.wait_for_quiet(self._workspace)
+            if compiler.has_changed():
+                return
+            hold = 0 if drops > _MAX_DROPS else _LONG_HOLD_SECONDS if in_burst or drops else _HOLD_SECONDS
+            outcome = self._build(changed_at, hold)
+            drops = 0 if outcome else drops + 1
+
+    def _build(self, changed_at: float, hold: float) -> Outcome | None:
+        """None if it was dropped."""
+        workspace = self._workspace = self._workspace.afresh()
+        outcome, session = Outcome(), None
+        self._hold_until = hold and changed_at + hold
+        with suppress(OSError):
+            os.chdir(workspace.path(workspace.current_package))  # It may have been deleted and made again.
+        try:
+            try:
+                tree.text(workspace, SETTINGS_FILE)
+                workspace.read_settings()
+                cache_cap(workspace.max_size)
+                store, workers = self._cache()
+                session = Session(self._args, workspace, store, outcome, workers, self._check)
+                session.run(self._patterns)
+            except (BuildtcError, OSError) as error:
+                outcome.errors.append(error)
+            if outcome.errors and not outcome.outputs:
+                self._hold_until = hold and changed_at + _LONG_HOLD_SECONDS
+                self._check(True)
+        except _Superseded:
+            return None
+        finally:
+            if self._open and sys.exc_info()[0] is not KeyboardInterrupt:
+                self._open[2].cancel()
+        if session:
+            session.record()
+        outcome.report(workspace, self._args.json)
+        state = (outcome.outputs, outcome.sources) if outcome.ok else None
+        if state and state != self._followed:
+            self._follow_up.restart()
+        self._followed = state
+        if session:
+            tidy(workspace, store, outcome.started_ns)
+        return outcome
+
+    def _check(self, wait: bool) -> None:
+        if self._hold_until and (wait or time.monotonic() > self._hold_until):
+            time.sleep(max(0, self._hold_until - time.monotonic()))
+            self._hold_until = 0
+            if is_outdated(self._workspace):
+                raise _Superseded
+
+    def _cache(self) -> tuple[Store, Workers]:
+        if not self._open or self._open[0] != self._workspace.cache:
+            self._open = None
+            self._per_cache.close()
+            store = self._per_cache.enter_context(OpenStore(self._workspace))
+            workers = Workers(store, job_count(self._args))
+            self._per_cache.callback(workers.close)
+            workers.warm_up(_WARM_WORKERS, _PRELOAD)
+            self._open = (self._workspace.cache, store, workers)
+        return self._open[1:]

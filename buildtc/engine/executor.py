@@ -1,0 +1,30 @@
+"""What the engine asks of whatever runs its actions. Inputs and outputs travel as blobs in the store."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+from buildtc.engine.actions import Action
+
+
+class Finished(NamedTuple):
+    key: str
+    outcome: dict[str, Any] | Exception  # The record, a BuildtcError, or a BadRead if an input was not as named.
+    lane: str  # Where it ran. Actions in one lane do not overlap.
+    start_ns: int
+    end_ns: int
+
+
+class Executor(Protocol):
+    def submit(self, key: str, action: Action) -> None: ...
+
+    def wait(self) -> list[Finished]:
+        """The actions that finish within a tick."""
+
+    def titles(self) -> list[str]:
+        """Of the actions that are running."""
+
+    def cancel(self) -> None:
+        """Forgets all that is unfinished, and stays ready for another build."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,75 @@
+"""One worker process: runs stages until its connection closes, and never outlives the build."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import gc
+import importlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgpack
+
+from buildtc.artifacts.blobs import Blob
+from buildtc.cache.store import BadRead, Store
+from buildtc.errors import BuildtcError, describe
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def serve(store: Store, connection: Connection, inherited: Sequence[Connection], preload: Sequence[str]) -> None:
+    for other in inherited:  # Or the workers would keep each other alive after the build is killed.
+        other.close()
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _stop)
+    # Nothing is sent during an action, so something to read then means that the build has died.
+    signal.signal(signal.SIGIO, lambda *_: _stop() if busy and connection.poll() else None)
+    busy = False
+    flags = fcntl.fcntl(connection, fcntl.F_GETFL)
+    fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # No stage uses BLAS, whose threads spin as they start.
+    gc.freeze()  # What the build owned is not ours to finalise.
+    gc.set_threshold(50_000)  # Stages make many small objects, and few cycles.
+    gc.enable()
+    for module in preload:
+        with contextlib.suppress(Exception):  # An action that needs it will say what is wrong.
+            getattr(importlib.import_module(module), "warm_up", int)()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            request = msgpack.unpackb(connection.recv_bytes())
+            busy = True
+            fcntl.fcntl(connection, fcntl.F_SETFL, flags | os.O_ASYNC)
+            reply = execute(store, *request)
+            fcntl.fcntl(connection, fcntl.F_SETFL, flags)
+            busy = False
+            connection.send_bytes(msgpack.packb(reply))
+
+
+def _stop(*_: object) -> None:
+    """Unwinds, so that commands are ended and scratch folders removed. A second signal must not cut that short."""
+    for number in (*_STOP_SIGNALS, signal.SIGIO):
+        signal.signal(number, lambda *_: None)
+    sys.exit(1)
+
+
+def execute(store: Store, module: str, params: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        contents = {name: store.read(Blob(*fields)) for name, fields in inputs.items()}
+        value, outputs = importlib.import_module(module).run(params, contents)
+        return {"value": value, "outputs": {name: store.put(content) for name, content in outputs.items()}}
+    except BadRead as error:
+        return {"bad_read": describe(error)}
+    except (BuildtcError, OSError, MemoryError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return {"error": describe(error), "full": os.fsencode(error.filename or "")}
+        return {"error": describe(error)}
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return {"error": f"a fault in buildtc, at {frame.filename}:{frame.lineno}: {error!r}. Please report it."}

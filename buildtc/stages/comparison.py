@@ -1,0 +1,124 @@
+"""The process that a `model_test` runs in: loads one target, and compares its outputs with what they should be.
+
+Drivers and ONNX Runtime start threads, so none of this may happen in a process that forks.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from buildtc.errors import BuildtcError, describe, suggestion
+from buildtc.runtime import Model, UnfitError, load
+from buildtc.stages import TEST_FAILED, TEST_PASSED, TEST_SKIPPED
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def compare(folder: Path, target: str, tolerance: float, cases: list[str]) -> tuple[str, str]:
+    try:
+        model = load(folder / "artifact", target=target)
+    except UnfitError as error:
+        return TEST_SKIPPED, str(error).split("\n    ")[1]
+    worst, failures = 0.0, []
+    for case in cases or [""]:
+        try:
+            feeds, expected = _read_case(folder / "data" / case, model) if case else (_seeded_feeds(model), {})
+            found = model.run(feeds)
+            for name, wanted in (expected or _reference(folder, feeds)).items():
+                error_size = _relative_error(name, found[name], wanted)
+                worst = max(worst, error_size)
+                if not error_size <= tolerance:
+                    source = "the expected one" if expected else "ONNX Runtime's"
+                    raise BuildtcError(
+                        f"output {name!r} differs from {source} by {error_size:.1e}, over the tolerance {tolerance:g}."
+                    )
+        except BuildtcError as error:
+            failures.append(f"{case}: {describe(error)}" if case else describe(error))
+    return (TEST_FAILED, "\n".join(failures)) if failures else (TEST_PASSED, f"error {worst:.1e}")
+
+
+def _seeded_feeds(model: Model) -> Arrays:
+    """Noise, or else zeros and ones, which are valid as indices and as masks."""
+    random = np.random.default_rng(0)
+    return {
+        info.name: np.asarray(
+            random.standard_normal(info.shape) if "float" in info.dtype else random.integers(0, 2, info.shape),
+            info.dtype,
+        )
+        for info in model.metadata.inputs
+    }
+
+
+def _read_case(path: Path, model: Model) -> tuple[Arrays, Arrays]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = {key: np.asarray(archive[key]) for key in archive.files}
+    except Exception:  # What numpy, zipfile and zlib raise for a bad file has no narrower base.
+        raise BuildtcError("this is not an .npz file of plain arrays. Write it with numpy.savez.") from None
+    inputs = {f"in:{info.name}": info.name for info in model.metadata.inputs}
+    outputs = {f"out:{info.name}": info.name for info in model.metadata.outputs}
+    for key, array in arrays.items():
+        if key not in inputs | outputs:
+            raise BuildtcError(
+                f"the key {key!r} names no input or output. {suggestion(key, [*inputs, *outputs], 'keys')}"
+            )
+        if array.dtype.kind not in "biuf":
+            raise BuildtcError(f"{key!r} is {array.dtype}. Save numbers.")
+    if missing := [key for key in inputs if key not in arrays]:
+        raise BuildtcError(f"the key {missing[0]!r} is missing. Save every input.")
+    feeds = {name: arrays[key] for key, name in inputs.items()}
+    return feeds, {name: arrays[key] for key, name in outputs.items() if key in arrays}
+
+
+def _reference(folder: Path, feeds: Arrays) -> Arrays:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise BuildtcError(
+            "there is nothing to compare with. Run `pip install 'buildtc[onnxruntime]'`, or give data with out: keys."
+        ) from None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (folder / "model").mkdir(exist_ok=True)
+    with NamedTemporaryFile(dir=folder / "model", suffix=".onnx") as unused:
+        path = unused.name
+    os.link(folder / "onnx", path)
+    try:
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds), strict=True))
+    except Exception as error:  # Its errors have no narrower base.
+        raise BuildtcError(f"ONNX Runtime cannot run the model: {error}. Give data with out: keys.") from None
+
+
+def _relative_error(name: str, found: NDArray[Any], wanted: NDArray[Any]) -> float:
+    """The L2 norm of the error over that of the reference. Infinities and NaNs must be the same in both."""
+    if found.shape != wanted.shape:
+        raise BuildtcError(f"output {name!r} has shape {found.shape}, but {wanted.shape} was expected.")
+    found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+    finite = np.isfinite(wanted)
+    if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True) or not np.isfinite(found[finite]).all():
+        raise BuildtcError(f"output {name!r} does not have its infinities and NaNs where they were expected.")
+    return float(np.linalg.norm(found[finite] - wanted[finite]) / (np.linalg.norm(wanted[finite]) or 1))
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    folder = Path(job.pop("folder"))
+    try:
+        status, message = compare(folder, **job)
+    except (BuildtcError, OSError, MemoryError) as error:
+        status, message = TEST_FAILED, describe(error)
+    (folder / "verdict.json").write_text(json.dumps({"status": status, "message": message}))
+
+
+if __name__ == "__main__":
+    main()
