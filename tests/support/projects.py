@@ -12,6 +12,14 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 ONE_MODEL = 'model(name = "net", src = "net.onnx")\n'
 
 
+def split(model, location="data"):
+    """The model with its first weight as external data, and that data."""
+    onnx.external_data_helper.set_external_data(tensor := model.graph.initializer[0], location)
+    data = tensor.raw_data
+    tensor.ClearField("raw_data")
+    return model, data
+
+
 class Project:
     def __init__(self, root, cache):
         self.root, self.cache = root, cache
@@ -55,6 +63,9 @@ class Project:
         assert result.stderr.startswith("error: ")
         assert not result.stdout
         return result.stderr
+
+    def files(self, folder):
+        return sorted(file for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
 
     def out(self, path):
         return self.root / "buildtc-out" / path
