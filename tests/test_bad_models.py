@@ -57,7 +57,6 @@ def test_unsupported_operators_are_listed_at_once(warm_project):
         (lambda n, x: n.Expand(x, [2**40, 1, 1, 1]), "over the limit"),
         (lambda n, x: n.Add(x, np.float16([1, 2])[:1]), "mix float16 and float32"),
         (lambda n, x: n.MaxPool(x, kernel_shape=[2, 2], outputs=2)[1], "produces 'MaxPool0_1'"),
-        (lambda n, x: n.Shape(x), "Outputs must be float32"),
         (lambda n, x: n.Add(x, n.Relu("y"), output="y"), "cycle"),
         (lambda n, x: n.BatchNormalization(x, *[n.weight(4)] * 4, training_mode=1), "evaluation mode"),
     ],

@@ -121,7 +121,7 @@ def test_the_simulator_does_report_faults(warm_project, reports, old, new, repor
     device = opencl_device.devices()[device_number(OCLGRIND)]
     graph = DeviceGraph(device, warm_project.out("net/buffers/graph.json").read_bytes(), {})
     graph.use(warm_project.out("net/buffers/kernels.cl").read_text().replace(old, new), "")
-    graph.enqueue()
+    graph.run({})
     graph.queue.finish()
     assert report in reports()
 

@@ -6,18 +6,18 @@ from collections import Counter
 from dataclasses import replace
 
 from buildtc.graph.primitives import Graph, Node
-from buildtc.graph.views import View, whole
+from buildtc.graph.views import View, is_fixed, whole
 from buildtc.kernels.nest import Access, Apply, Nest, indices
 
 
 def fold_scales(graph: Graph) -> None:
     """`(sum(x * w) + b) * scale + shift` becomes `sum(x * (w * scale)) + (b * scale + shift)`."""
-    uses = Counter([*graph.outputs.values(), *(tensor for node in graph.nodes for tensor in node.inputs)])
+    uses = Counter([*graph.output_tensors, *(tensor for node in graph.nodes for tensor in node.inputs)])
     nodes: dict[int, Node] = {}
     for node in graph.nodes:
         nodes[node.output] = node
         match node.nests[0].steps:
-            case (Access() as x, Access() as scale, Access() as shift, Apply("fma")):
+            case (Access() as x, Access() as scale, Access() as shift, Apply("fma", (0, 1, 2), "float32")):
                 shape = graph.tensors[node.output].shape
                 if x.tensor in nodes and uses[x.tensor] == 1 and graph.is_whole(x, shape):
                     producer = nodes[x.tensor]
@@ -25,7 +25,7 @@ def fold_scales(graph: Graph) -> None:
                     scale_view, shift_view = (View(shape, "float32", access) for access in (scale, shift))
                     if nest := _folded(graph, producer.nests[0], scale_view, shift_view):
                         nest = replace(nest, store=Access(node.output, nest.store.index))
-                        nodes[node.output] = Node(producer.names + node.names, (nest,), producer.channel)
+                        nodes[node.output] = replace(producer, names=producer.names + node.names, nests=(nest,))
                         del nodes[x.tensor]
     graph.nodes = list(nodes.values())
 
@@ -40,6 +40,8 @@ def _folded(graph: Graph, nest: Nest, scale_view: View, shift_view: View) -> Nes
     if not all(graph.is_constant(access.tensor) for access in (weights, *terms)):
         return None
     if any(term.uses(axis) and not weights.uses(axis) for term in terms for axis in nest.axes):
+        return None
+    if not is_fixed([axis.extent for axis in nest.all_axes if weights.uses(axis)]):
         return None
 
     def derive(op: str, *args: Access) -> Access:

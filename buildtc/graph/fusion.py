@@ -12,25 +12,26 @@ from dataclasses import dataclass, field, replace
 from buildtc.graph.primitives import Graph, Node
 from buildtc.kernels.nest import Access, Apply, Nest, Step
 
-_MAX_GROUP = 24  # Nodes. The formula is repeated for every vector of a tile, so this bounds compile time.
+_MAX_STEPS = 96  # The formula is repeated for every vector of a tile, so this bounds compile time.
 
 
 @dataclass(eq=False)
 class _Group:
     members: list[Node] = field(default_factory=list)  # Last first.
+    steps: int = 0
     anchor: Node | None = None  # The one member that reduces.
 
 
 def fuse(graph: Graph) -> None:
     """Also drops the nodes that no output needs."""
-    outputs = set(graph.outputs.values())
+    outputs = graph.output_tensors
     groups: list[_Group] = []
     readers: dict[int, set[_Group | None]] = defaultdict(set)  # None for a reader that cannot fuse.
     for node in reversed(graph.nodes):
         if node.output not in outputs and not readers[node.output]:
             continue
         shape = graph.tensors[node.output].shape
-        single = len(node.nests) == 1
+        single = len(node.nests) == 1 and not node.in_order and not node.nests[0].is_indirect
         reduces = node.nests[0].reduction is not None
         group = next(iter(readers[node.output])) if len(readers[node.output]) == 1 else None
         if (
@@ -38,10 +39,11 @@ def fuse(graph: Graph) -> None:
             or node.output in outputs
             or not single
             or (reduces and group.anchor)
-            or (not reduces and len(group.members) >= _MAX_GROUP)
+            or (not reduces and group.steps + len(node.nests[0].steps) > _MAX_STEPS)
         ):
             groups.append(group := _Group())
         group.members.append(node)
+        group.steps += len(node.nests[0].steps)
         if reduces:
             group.anchor = node
         for nest in node.nests:
@@ -67,9 +69,9 @@ def _fused(group: _Group) -> Node:
             if isinstance(step, Access) and step.tensor in results:
                 numbers.append(results[step.tensor])
                 continue
-            steps.append(Apply(step.op, tuple(numbers[a] for a in step.args)) if isinstance(step, Apply) else step)
+            steps.append(replace(step, args=tuple(numbers[a] for a in step.args)) if isinstance(step, Apply) else step)
             numbers.append(len(steps) - 1)
         results[member.output] = numbers[-1]
     names = tuple(dict.fromkeys(name for member in reversed(group.members) for name in member.names))
     nest = Nest(frame.axes, replace(frame.store, tensor=last.output), tuple(steps))
-    return Node(names, (nest,), (group.anchor or last).channel)
+    return replace(group.anchor or last, names=names, nests=(nest,))

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import permutations
 
-from buildtc.artifacts.expressions import ZERO, Expr, as_expr, dot
+from buildtc.artifacts.expressions import Dim, Expr, bound, dot
 from buildtc.graph.primitives import Graph, Node
-from buildtc.graph.views import row_major, whole
-from buildtc.kernels.nest import Access, Nest, axes_of, volume
+from buildtc.graph.views import Shape, row_major, whole
+from buildtc.kernels.axes import average_stride
+from buildtc.kernels.nest import Access, Nest, axes_of, indices, volume
 
 
 class Layout:
@@ -21,26 +23,30 @@ class Layout:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._strides: dict[int, tuple[int, ...]] = {}
-        self._copies: dict[tuple[int, int], int] = {}
-        outputs = set(graph.outputs.values())
+        self._strides: dict[int, Shape] = {}
+        self._copies: dict[object, Access] = {}
+        outputs = graph.output_tensors
+        self._neighbours = _wanted_neighbours(graph)
         nodes, graph.nodes = graph.nodes, []
         for node in nodes:
             shape, channel = graph.tensors[node.output].shape, node.channel
             if channel is None or shape[channel] == 1:
-                order = list(range(len(shape))) if node.output in outputs else self._order_read(node)
-                self._place(node, order)
+                node = self._with_plain_factors(node, None)
+                natural = node.output in outputs or node.in_order
+                self._place(node, range(len(shape)) if natural else self._joined(node.output, self._order_read(node)))
                 continue
-            node, order = self._with_adjacent_factors(node), _last(channel, len(shape))
-            if node.output in outputs and row_major(shape)[channel] > 1:
+            node, order = self._with_plain_factors(node, channel), _last(channel, len(shape))
+            if node.output not in outputs:
+                self._place(node, self._joined(node.output, order))
+            elif row_major(shape)[channel] != 1:
                 (nest,) = node.nests
                 inner = self._like(node.output)
                 self._place(replace(node, nests=(replace(nest, store=Access(inner, nest.store.index)),)), order)
                 self._copy(node, inner, node.output, range(len(shape)))
             else:
-                self._place(node, order)
+                self._place(node, range(len(shape)))
 
-    def strides(self, tensor: int) -> tuple[int, ...]:
+    def strides(self, tensor: int) -> Shape:
         """In elements."""
         if tensor not in self._strides:
             self._strides[tensor] = row_major(self._graph.tensors[tensor].shape)
@@ -48,8 +54,8 @@ class Layout:
 
     def order(self, tensor: int) -> list[int]:
         """The dimensions of more than one element, outermost first."""
-        dims = [dim for dim, extent in enumerate(self._graph.tensors[tensor].shape) if extent > 1]
-        return sorted(dims, key=lambda dim: -self.strides(tensor)[dim])
+        dims = [dim for dim, extent in enumerate(self._graph.tensors[tensor].shape) if extent != 1]
+        return sorted(dims, key=lambda dim: -bound(self.strides(tensor)[dim]))
 
     def pad(self, tensor: int, multiple: int) -> None:
         """Leave room after the innermost dimension, up to a multiple of elements."""
@@ -75,50 +81,78 @@ class Layout:
         nest = Nest(axes_of(tensor.shape), Access(target, index), (Access(source, index),))
         self._place(Node(cause.names, (nest,)), order)
 
-    def _with_adjacent_factors(self, node: Node) -> Node:
-        """Where a factor varies with the channel, read it from a tensor that has that dimension last."""
-        (nest,) = node.nests
-        assert nest.reduction and node.channel is not None
-        channel = [axis for axis in nest.axes if nest.store.index[node.channel].stride(axis.name) == 1][-1]
+    def _with_plain_factors(self, node: Node, channel: int | None) -> Node:
+        """A reduction reads its factors many times. One whose offset divides, or that varies with the channel and
+        is not adjacent along it, is copied first."""
+        nest = node.nests[0]
+        if nest.reduction is None:
+            return node
+        position = None if channel is None else nest.store.index[channel]
+        lanes = [axis for axis in nest.axes if position is not None and position.stride(axis.name) == 1][-1:]
 
-        def adjacent(factor: Access) -> Access:
-            dims = [dim for dim, position in enumerate(factor.index) if position.uses(channel.name)]
-            if not dims or self._graph.is_constant(factor.tensor) or self.strides(factor.tensor)[dims[-1]] == 1:
+        def plain(factor: Access) -> Access:
+            if self._graph.is_constant(factor.tensor):
                 return factor
-            key = (factor.tensor, dims[-1])
-            if key not in self._copies:
-                self._copies[key] = self._like(factor.tensor)
-                self._copy(node, factor.tensor, self._copies[key], _last(dims[-1], len(factor.index)))
-            return Access(self._copies[key], factor.index)
+            dims = [dim for axis in lanes for dim, index in enumerate(factor.index) if index.uses(axis.name)]
+            axes = sorted((axis for axis in nest.all_axes if factor.uses(axis)), key=lambda axis: axis in lanes)
+            adjacent = not dims or self.strides(factor.tensor)[dims[-1]] == 1
+            if node.windowed:  # It visits elements more than once, so the tensor is copied, and not the visits.
+                if adjacent:
+                    return factor
+                if (key := (factor.tensor, dims[-1])) not in self._copies:
+                    self._copies[key] = Access(self._like(factor.tensor), ())
+                    self._copy(node, factor.tensor, self._copies[key].tensor, _last(dims[-1], len(factor.index)))
+                return Access(self._copies[key].tensor, factor.index)
+            if adjacent and self.offset(factor).is_affine:
+                return factor
+            if (visits := (factor, tuple(axes))) not in self._copies:
+                self._graph.origin = node.names[0]
+                copy = self._graph.tensor([axis.extent for axis in axes], self._graph.tensors[factor.tensor].dtype)
+                source = factor.substitute(dict(zip((axis.name for axis in axes), whole(copy.shape), strict=True)))
+                self._place(Node(node.names, (Nest(axes_of(copy.shape), copy.access, (source,)),)), range(copy.rank))
+                self._copies[visits] = copy.at(indices(axes))
+            return self._copies[visits]
 
-        reduction = replace(nest.reduction, factors=tuple(map(adjacent, nest.reduction.factors)))
+        reduction = replace(nest.reduction, factors=tuple(map(plain, nest.reduction.factors)))
         return replace(node, nests=(nest.with_reduction(reduction),))
 
     def _order_read(self, node: Node) -> list[int]:
         """The order in which the node's largest nest walks the first tensor that it reads all of."""
         shape = self._graph.tensors[node.output].shape
-        candidates = [(nest, a) for nest in node.nests for a in nest.reads() if not self._graph.is_constant(a.tensor)]
-        for nest, access in sorted(candidates, key=lambda candidate: -volume(candidate[0].axes)):
-            steps = self._average_steps(nest, access)
-            if all(steps.get(dim) for dim, extent in enumerate(shape) if extent > 1):
+        candidates = [(n, a) for n in node.nests for a in n.reads() if not self._graph.is_constant(a.tensor)]
+        for nest, access in sorted(candidates, key=lambda candidate: -bound(volume(candidate[0].axes))):
+            steps = {
+                dim: average_stride(self.offset(access), axis, nest.all_axes)
+                for dim, position in enumerate(nest.store.index)
+                for axis in nest.axes
+                if position.uses(axis.name)
+            }
+            if all(steps.get(dim) for dim, extent in enumerate(shape) if extent != 1):
                 return sorted(range(len(shape)), key=lambda dim: -steps.get(dim, 0))
         return list(range(len(shape)))
 
-    def _average_steps(self, nest: Nest, access: Access) -> dict[int, float]:
-        """For each dimension of the result, how far the access moves per element."""
-        offset = self.offset(access)
-        origin = {axis.name: ZERO for axis in nest.axes + (nest.reduction.axes if nest.reduction else ())}
-        start = offset.substitute(origin).constant
-        steps = {}
-        for dim, position in enumerate(nest.store.index):
-            for axis in nest.axes:
-                if position.uses(axis.name):
-                    end = offset.substitute(origin | {axis.name: as_expr(axis.extent - 1)}).constant
-                    steps[dim] = abs(end - start) / (axis.extent - 1)
-        return steps
+    def _joined(self, tensor: int, order: list[int]) -> list[int]:
+        """Moves each dimension that a reader merges with another to just outside it. The last stays the last."""
+        for outer, inner in reversed(self._neighbours.get(tensor, [])):
+            if outer != order[-1]:
+                order.remove(outer)
+                order.insert(order.index(inner), outer)
+        return order
 
 
-def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+def _wanted_neighbours(graph: Graph) -> dict[int, list[tuple[int, int]]]:
+    """For each tensor, the (outer, inner) dimensions that its first such reader sees as one."""
+    wanted: dict[int, list[tuple[int, int]]] = {}
+    for access in (access for node in graph.nodes for nest in node.nests for access in nest.reads()):
+        shape = graph.tensors[access.tensor].shape
+        split = [dim for dim, position in enumerate(access.index) if position.depth]
+        for outer, inner in permutations(split, 2) if access.tensor not in wanted else ():
+            if (access.index[outer] * shape[inner] + access.index[inner]).is_affine:
+                wanted.setdefault(access.tensor, []).append((outer, inner))
+    return wanted
+
+
+def _strides(shape: Sequence[Dim], order: Sequence[int]) -> Shape:
     strides = dict(zip(order, row_major([shape[dim] for dim in order]), strict=True))
     return tuple(strides.get(dim, 0) for dim in range(len(shape)))
 

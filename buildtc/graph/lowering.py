@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
+from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.errors import BuildtcError
-from buildtc.graph.binding import bind
+from buildtc.graph.binding import Dims, Shapes, bind
 from buildtc.graph.operators import OPERATORS, Call
-from buildtc.graph.primitives import FLOAT, Graph, Node, check_size
-from buildtc.graph.structure import MAX_INPUTS_AND_OUTPUTS, Operation, Structure
-from buildtc.graph.views import View
-from buildtc.kernels.nest import Nest, axes_of
+from buildtc.graph.primitives import Graph, check_size
+from buildtc.graph.structure import MAX_INPUTS_AND_OUTPUTS, Operation, Port, Structure
+from buildtc.graph.views import Shape, View
 
 OPSETS = range(7, 30)
 _NAMES_SHOWN = 5
 
 
-def lower(
-    structure: Structure, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], copies_to_pad: bool
-) -> Graph:
+def lower(structure: Structure, dims: Dims, shapes: Shapes, copies_to_pad: bool) -> Graph:
     operations = _needed_in_order(structure)
     _check_support(structure, operations)
     graph = Graph(copies_to_pad)
-    values: dict[str, View] = {}
-    for name, shape in bind(structure.inputs, dims, shapes).items():
-        graph.origin = name
-        values[name] = graph.tensor(shape)
-        graph.inputs.append(values[name].access.tensor)
+    input_shapes, graph.dimensions = bind(structure.inputs, dims, shapes)
+    values = {port.name: _input(graph, port, input_shapes[port.name]) for port in structure.inputs}
 
     def value(name: str) -> View:
         if name not in values:
@@ -51,27 +47,33 @@ def lower(
                 values[name] = view
         except BuildtcError as error:
             given = ", ".join(f"{view.dtype}{list(view.shape)}" for view in inputs[:8] if view)
-            raise BuildtcError(f"node {operation.name!r}, {operation.op_type}({given}): {error}") from None
+            raise BuildtcError(
+                f"node {operation.name!r}, {operation.op_type}({graph.with_names(given)}): {error}"
+            ) from None
 
-    computed = {node.output for node in graph.nodes}
+    taken = {view.access.tensor for view in graph.inputs.values()}
     for name in dict.fromkeys(port.name for port in structure.outputs):
-        graph.outputs[name] = _output(graph, name, value(name), computed)
+        graph.outputs[name] = _output(graph, name, value(name), taken)
     return graph
 
 
-def _output(graph: Graph, name: str, view: View, computed: set[int]) -> int:
+def _input(graph: Graph, port: Port, shape: Shape) -> View:
+    """A float16 comes as its bits, and is widened."""
+    graph.origin = port.name
+    view = graph.tensor(shape, "uint16" if port.dtype == "float16" else port.dtype)
+    graph.inputs[port.name] = replace(view, dtype=port.dtype)
+    return graph.apply("from_half", view, dtype=port.dtype) if port.dtype == "float16" else view
+
+
+def _output(graph: Graph, name: str, view: View, taken: set[int]) -> View:
     """A tensor of its own for each output, written by a kernel."""
-    if view.dtype != FLOAT or 0 in view.shape:
-        raise BuildtcError(
-            f"output {name!r} is {view.dtype}{list(view.shape)}. Outputs must be float32, and not empty."
-        )
-    if view.access.tensor in computed and graph.is_whole(view.access, view.shape):
-        computed.remove(view.access.tensor)
-        return view.access.tensor
     graph.origin = name
-    copy = graph.tensor(view.shape).access
-    graph.nodes.append(Node((name,), (Nest(axes_of(view.shape), copy, (view.access,)),)))
-    return copy.tensor
+    stored = graph.apply("to_half", view, dtype="uint16") if view.dtype == "float16" else view
+    tensor = stored.access.tensor
+    if tensor in taken or graph.is_constant(tensor) or 0 in view.shape or not graph.is_whole(stored.access, view.shape):
+        stored = graph.kernel_copy(stored)
+    taken.add(stored.access.tensor)
+    return replace(stored, dtype=view.dtype)
 
 
 def _check_support(structure: Structure, operations: Sequence[Operation]) -> None:
@@ -93,8 +95,8 @@ def _check_support(structure: Structure, operations: Sequence[Operation]) -> Non
     if len(structure.inputs) + len(structure.outputs) > MAX_INPUTS_AND_OUTPUTS:
         raise BuildtcError(f"a model may have {MAX_INPUTS_AND_OUTPUTS} inputs and outputs in all. Split it.")
     for port in structure.inputs:
-        if port.dtype != FLOAT:
-            raise BuildtcError(f"input {port.name!r} is {port.dtype}. Export the model with float32 inputs.")
+        if port.dtype not in ITEM_BYTES:
+            raise BuildtcError(f"input {port.name!r} is {port.dtype}. Inputs must be numbers or bools.")
 
 
 def _needed_in_order(structure: Structure) -> list[Operation]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
 
 from buildtc.artifacts.scopes import TEXEL
 from buildtc.graph import memory
+from buildtc.graph.binding import Dims, Shapes
 from buildtc.graph.folding import fold_scales
 from buildtc.graph.fusion import fuse
 from buildtc.graph.layout import Layout
@@ -36,8 +36,8 @@ class Plan:
 
 def plan(
     structure: Structure,
-    dims: Mapping[str, int],
-    shapes: Mapping[str, Sequence[int]],
+    dims: Dims,
+    shapes: Shapes,
     machine: Machine,
     policy: Policy | None,
 ) -> Plan:
@@ -55,7 +55,7 @@ def plan(
         kernels[name] = spec
         launches.append((name, step))
 
-    ports = [*graph.inputs, *graph.outputs.values()]
+    ports = [view.access.tensor for view in (*graph.inputs.values(), *graph.outputs.values())]
     places = {Operand(tensor): (argument, 0) for argument, tensor in enumerate(ports)}
     steps = [step.operands for _, step in launches]
     constants = {operand: operand.value for row in steps for operand in row if isinstance(operand.value, Packing)}
@@ -73,7 +73,7 @@ def _memory(
     """The offset of each intermediate tensor, and the bytes in all. Separate allocations count end to end."""
     steps = [[operand.value for operand in row if isinstance(operand.value, int)] for row in rows]
     images = {tensor: operand.texture.size for tensor, operand in inner.items() if operand.texture}
-    buffers = {tensor: prod(graph.tensors[tensor].shape) * ELEMENT_BYTES for tensor in inner if tensor not in images}
+    buffers = {tensor: graph.tensors[tensor].bytes for tensor in inner if tensor not in images}
     if not one_by_one:
         offsets = memory.place(steps, buffers)
         return offsets, max((offset + memory.aligned(buffers[t]) for t, offset in offsets.items()), default=0)
@@ -98,7 +98,7 @@ def _recipe(graph: Graph, packings: Sequence[Packing]) -> Recipe:
     entries, size = [], 0
     for packing in packings:
         entries.append((size, packing))
-        size += memory.aligned(prod(packing.shape) * ELEMENT_BYTES)
+        size += memory.aligned(packing.bytes)
     tensors: dict[int, Stored | Derived] = {}
     stack = [packing.access.tensor for packing in packings]
     while stack:
@@ -106,10 +106,10 @@ def _recipe(graph: Graph, packings: Sequence[Packing]) -> Recipe:
         tensor = graph.tensors[number]
         if number in tensors:
             continue
+        shape = tuple(map(int, tensor.shape))
         if number in graph.derived:
-            tensors[number] = Derived(tensor.shape, graph.derived[number].nests)
+            tensors[number] = Derived(shape, tensor.dtype, graph.derived[number].nests)
             stack += graph.derived[number].inputs
         else:
-            content = graph.known[number].tobytes() if number in graph.known else graph.weights[number]
-            tensors[number] = Stored(tensor.dtype, tensor.shape, content)
+            tensors[number] = graph.weights.get(number) or Stored(tensor.dtype, shape, graph.known[number].tobytes())
     return Recipe(tuple(sorted(tensors.items())), tuple(entries), size)

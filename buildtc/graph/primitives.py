@@ -1,41 +1,54 @@
 """The graph of primitives that operators lower to.
 
 Adding a node decides when it is computed: now, if it is arithmetic on small known values; in the weight
-recipe, if it is exact arithmetic on weights; and otherwise by a kernel.
+recipe, if it is exact arithmetic on weights; and otherwise by a kernel. A known integer may be an expression of
+run-time dimensions, and a kernel that reads one gets it from a kernel that writes it down.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from math import prod
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from buildtc.artifacts.expressions import Expr
+from buildtc.artifacts.dtypes import ITEM_BYTES, stored_as
+from buildtc.artifacts.expressions import Condition, Dim, Expr, Undecided, as_expr, bound, product, same
 from buildtc.errors import BuildtcError
-from buildtc.graph.evaluate import Array, can_evaluate, evaluate, read
-from buildtc.graph.structure import DTYPES, MAX_ELEMENTS, MAX_KNOWN_ELEMENTS, MAX_RANK, Stored
-from buildtc.graph.views import Shape, View, whole
-from buildtc.kernels.nest import Access, Apply, Axis, Nest, Reduction, Step, axes_of
+from buildtc.graph.evaluate import Array, can_evaluate, evaluate, plain, read
+from buildtc.graph.formula import Formula, Value
+from buildtc.graph.structure import MAX_ELEMENTS, MAX_KNOWN_ELEMENTS, MAX_RANK, Stored
+from buildtc.graph.views import Shape, View, as_shape, is_fixed, whole
+from buildtc.kernels.nest import Access, Axis, Nest, Reduction, axes_of
+from buildtc.kernels.scalar import identity
 
-FLOAT = "float32"
+_MOST_WRITTEN_DOWN = 64  # Elements of a tensor of expressions that a kernel can read.
 
 
 @dataclass(frozen=True)
 class Tensor:
     name: str
     shape: Shape
-    dtype: str
+    dtype: str  # As it is stored.
+
+    @property
+    def bytes(self) -> int:
+        """At most."""
+        return bound(product(self.shape)) * ITEM_BYTES[self.dtype]
 
 
 @dataclass(frozen=True)
 class Node:
-    """Computes one tensor. Its nests write parts that do not overlap."""
+    """Computes one tensor. Its nests write parts that do not overlap, unless they run `in_order`."""
 
     names: tuple[str, ...]  # The ONNX nodes that it stands for.
     nests: tuple[Nest, ...]
     channel: int | None = None  # The dimension of the result that vectors should run along.
+    in_order: bool = False
+    windowed: bool = False
 
     @property
     def output(self) -> int:
@@ -43,14 +56,14 @@ class Node:
 
     @property
     def inputs(self) -> list[int]:
-        return list(dict.fromkeys(access.tensor for nest in self.nests for access in nest.reads()))
+        return list(dict.fromkeys(a.tensor for nest in self.nests for a in nest.reads() if a.tensor != self.output))
 
 
-def check_size(shape: Sequence[int]) -> None:
-    if len(shape) > MAX_RANK or prod(extent or 1 for extent in shape) > MAX_ELEMENTS:
+def check_size(shape: Sequence[Dim]) -> None:
+    if len(shape) > MAX_RANK or product(bound(extent) or 1 for extent in shape) > MAX_ELEMENTS:
         raise BuildtcError(
-            f"a tensor of shape {list(shape[: MAX_RANK + 1])} is over the limit of {MAX_ELEMENTS} elements "
-            f"and {MAX_RANK} dimensions. Use smaller sizes."
+            f"a tensor of shape {[bound(extent) for extent in shape[: MAX_RANK + 1]]} is over the limit of "
+            f"{MAX_ELEMENTS} elements and {MAX_RANK} dimensions. Use smaller sizes."
         )
 
 
@@ -58,13 +71,20 @@ def check_size(shape: Sequence[int]) -> None:
 class Graph:
     copies_to_pad: bool  # As the target prefers.
     tensors: list[Tensor] = field(default_factory=list)
-    inputs: list[int] = field(default_factory=list)
-    outputs: dict[str, int] = field(default_factory=dict)
+    dimensions: list[tuple[str, int]] = field(default_factory=list)  # The name and bound of each run-time one.
+    inputs: dict[str, View] = field(default_factory=dict)  # With the file's dtypes, as the caller passes them.
+    outputs: dict[str, View] = field(default_factory=dict)
+    guards: dict[Condition, str] = field(default_factory=dict)  # What each call must meet, and the message.
     known: dict[int, Array] = field(default_factory=dict)
-    weights: dict[int, int] = field(default_factory=dict)  # To the weight's number in the file.
+    weights: dict[int, Stored] = field(default_factory=dict)
     derived: dict[int, Node] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     origin: str = ""  # The name that new tensors and nodes take.
+    _written_down: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def output_tensors(self) -> set[int]:
+        return {view.access.tensor for view in self.outputs.values()}
 
     def is_constant(self, tensor: int) -> bool:
         return tensor in self.known or tensor in self.weights or tensor in self.derived
@@ -73,103 +93,174 @@ class Graph:
         """Whether a nest over `shape` visits exactly the elements of the tensor, each in its own place."""
         return self.tensors[access.tensor].shape == shape and access.index == whole(shape)
 
-    def tensor(self, shape: Sequence[int], dtype: str = FLOAT) -> View:
-        check_size(shape)
-        self.tensors.append(Tensor(self.origin, tuple(shape), dtype))
-        return View(tuple(shape), dtype, Access(len(self.tensors) - 1, whole(shape)))
+    def require(self, holds: object, message: str) -> None:
+        """A constraint of a shape function. If only a call can decide it, it becomes a guard in the artifact."""
+        if isinstance(holds, Condition) and holds.decide() is None:
+            self.guards.setdefault(holds, f"node {self.origin!r}: {self.with_names(message)}")
+        elif not holds:
+            raise BuildtcError(f"{self.with_names(message)}.")
 
-    def literal(self, value: object, dtype: str = FLOAT) -> View:
+    def with_names(self, text: str) -> str:
+        """For a message that quotes sizes: the file's names for the run-time dimensions, in place of symbols."""
+        names = {f"d{number}": name for number, (name, _) in enumerate(self.dimensions)}
+        return re.sub(r"\bd\d+\b", lambda match: names.get(match[0], match[0]), text)
+
+    def tensor(self, shape: Sequence[Dim], dtype: str = "float32") -> View:
+        check_size(shape)
+        if dtype not in ITEM_BYTES:
+            raise BuildtcError(f"a {dtype} tensor is not supported. Export the model in float32.")
+        shape = as_shape(shape)
+        self.tensors.append(Tensor(self.origin, shape, stored_as(dtype)))
+        return View(shape, dtype, Access(len(self.tensors) - 1, whole(shape)))
+
+    def literal(self, value: object, dtype: str = "float32") -> View:
         """A constant that kernels read from the weights, so that its value is no part of their specs."""
-        array = np.array(value, dtype, order="C")
+        array = np.asarray(value)
+        with np.errstate(all="ignore"):
+            array = plain(array, dtype)
+            array = array.copy() if array.dtype == object else array.astype(dtype).astype(stored_as(dtype), order="C")
         view = self.tensor(array.shape, dtype)
         self.known[view.access.tensor] = array
         return view
 
     def stored(self, stored: Stored) -> View:
-        if all(stored.dtype != name for name, _, _ in DTYPES.values()):
-            raise BuildtcError(f"a {stored.dtype} tensor is not supported. Export the model in float32.")
-        check_size(stored.shape)
-        if isinstance(stored.content, bytes):
-            return self.literal(np.frombuffer(stored.content, stored.dtype).reshape(stored.shape), stored.dtype)
         view = self.tensor(stored.shape, stored.dtype)
-        self.weights[view.access.tensor] = stored.content
+        if isinstance(stored.content, bytes):
+            array = np.frombuffer(stored.content, stored.dtype).reshape(stored.shape)
+            self.known[view.access.tensor] = array.astype(stored_as(stored.dtype))
+        else:
+            self.weights[view.access.tensor] = stored
         return view
 
     def value(self, view: View) -> Array | None:
-        """The elements, if they are known while planning."""
-        if view.access.tensor not in self.known or prod(view.shape) > MAX_KNOWN_ELEMENTS:
+        """The elements, if they are known while planning. Some may be expressions, in an array of objects."""
+        access, fixed = view.access, is_fixed(view.shape) and all(i.is_static for i in view.access.index)
+        if fixed and 0 in view.shape:
+            return np.empty(tuple(map(int, view.shape)), stored_as(view.dtype))
+        if not fixed or access.tensor not in self.known or int(view.size) > MAX_KNOWN_ELEMENTS:
             return None
-        return read(self.known[view.access.tensor], view.access.index, axes_of(view.shape))
+        return plain(read(self.known[access.tensor], access.index, axes_of(view.shape)), stored_as(view.dtype))
 
-    def apply(self, op: str, *args: View | float) -> View:
-        """An operation of `kernels.scalar`, element by element, with numpy's broadcasting."""
-        views = [arg for arg in args if isinstance(arg, View)]
-        shape = broadcast_shape(*(view.shape for view in views))
-        steps: list[Step] = [arg.broadcast(shape).access if isinstance(arg, View) else float(arg) for arg in args]
-        result = self.tensor(shape, _one_dtype(views))
-        return self._add(result, [Nest(axes_of(shape), result.access, (*steps, Apply(op, tuple(range(len(args))))))])
+    def broadcast_shape(self, *shapes: Shape) -> Shape:
+        """A run-time dimension never stands for the 1 that broadcasts."""
+        rank, result = max(map(len, shapes)), []
+        for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+            first, *others = sorted(dict.fromkeys(n for n in column if n != 1), key=lambda n: isinstance(n, Expr)) or [
+                1
+            ]
+            for other in others:
+                self.require(
+                    same(first, other), f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast"
+                )
+            result.append(first)
+        return tuple(result)
 
-    def assemble(self, shape: Sequence[int], pieces: Sequence[tuple[Sequence[int], View]]) -> View:
+    def apply(self, op: str, *args: View | float, dtype: str = "") -> View:
+        """`Formula.apply`, element by element, with numpy's broadcasting."""
+        f = Formula(self.broadcast_shape(*(arg.shape for arg in args if isinstance(arg, View))))
+        return self.compute(f, f.apply(op, *(f.read(a) if isinstance(a, View) else a for a in args), dtype=dtype))
+
+    def cast(self, view: View, dtype: str) -> View:
+        f = Formula(view.shape)
+        return view if view.dtype == dtype else self.compute(f, f.cast(f.read(view), dtype))
+
+    def compute(self, formula: Formula, value: Value) -> View:
+        result = self.tensor(formula.shape, value.dtype)
+        return self._add(result, [formula.nest(value, result.access)])
+
+    def in_order(self, result: View, nests: Sequence[Nest]) -> View:
+        """Fills a new `tensor` by running the nests, and the points of each, one after the other on one thread.
+        They may read the result, and write an element again. Scatters and sorts are made of this."""
+        return self._add(result, nests, in_order=True)
+
+    def assemble(self, shape: Sequence[Dim], pieces: Sequence[tuple[Sequence[Dim], View]]) -> View:
         """A tensor made of views, each with its first element at the given corner. They must cover it."""
-        result = self.tensor(shape, _one_dtype([view for _, view in pieces]))
+        self.require(len({view.dtype for _, view in pieces}) == 1, "the inputs must have one element type")
+        result = self.tensor(shape, pieces[0][1].dtype)
         nests = []
         for corner, view in pieces:
-            if 0 not in view.shape:
-                index = [position + start for position, start in zip(whole(view.shape), corner, strict=True)]
-                nests.append(Nest(axes_of(view.shape), result.at(index), (view.access,)))
+            index = [position + start for position, start in zip(whole(view.shape), corner, strict=True)]
+            nests.append(Nest(axes_of(view.shape), result.at(index), (view.access,)))
         return self._add(result, nests)
 
     def copy(self, view: View) -> View:
         return self.assemble(view.shape, [([0] * view.rank, view)])
 
-    def affine(self, view: View) -> View:
+    def affine(self, view: View, depth: int = 0) -> View:
         """The view, or a copy if its index map divides. This keeps maps from piling up, and inner loops simple."""
-        return view if view.is_affine else self.copy(view)
+        return view if view.depth <= depth else self.copy(view)
 
     def reduce(
         self,
-        shape: Sequence[int],
+        shape: Sequence[Dim],
+        dtype: str,
         reduction: Reduction,
         channel: int | None = None,
         over: tuple[Sequence[Axis], Sequence[Expr]] | None = None,
+        windowed: bool = False,
     ) -> View:
-        """`over` gives the axes and the index of the result, where they are not one axis per dimension."""
-        result = self.tensor(shape)
+        """`over` gives the axes and the index of the result, where they are not one axis per dimension.
+        A `windowed` reduction reads overlapping parts of its first factor."""
+        result = self.tensor(shape, dtype)
         axes, index = over or (axes_of(shape), whole(shape))
-        return self._add(result, [Nest(tuple(axes), result.at(index), (reduction,))], channel)
+        nest = Nest(tuple(axes), result.at(index), (reduction,))
+        self.require(
+            {self.tensors[a.tensor].dtype for a in nest.reads()} == {stored_as(dtype)},
+            "the inputs must have one element type",
+        )
+        if any(axis.extent == 0 for axis in reduction.axes) or any(
+            0 in self.tensors[f.tensor].shape for f in reduction.factors
+        ):
+            nothing = reduction.initial or self.literal(identity(reduction.combine, dtype), dtype).access
+            return self._add(result, [replace(nest, steps=(nothing,))], in_order=bool(over))
+        return self._add(result, [nest], channel=channel, windowed=windowed or bool(reduction.guards))
 
-    def _add(self, result: View, nests: Sequence[Nest], channel: int | None = None) -> View:
-        node, number = Node((self.origin,), tuple(nests), channel), result.access.tensor
-        exact = all(map(can_evaluate, nests))
-        if exact and all(t in self.known for t in node.inputs) and prod(result.shape) <= MAX_KNOWN_ELEMENTS:
-            self.known[number] = evaluate(nests, result.shape, result.dtype, self.known)
-            return result
-        for tensor in (self.tensors[t] for t in (*node.inputs, number)):
-            if tensor.dtype != FLOAT:
-                raise BuildtcError(f"kernels compute in float32 only, not {tensor.dtype}. Export the model in float32.")
-        if not nests or any(axis.extent == 0 for nest in nests for axis in _all_axes(nest)):
-            raise BuildtcError("kernels do not take empty tensors. Give every dimension a size of 1 or more.")
-        if exact and all(map(self.is_constant, node.inputs)):
-            self.derived[number] = node
-        else:
-            self.nodes.append(node)
+    def kernel_copy(self, view: View) -> View:
+        """A copy that a kernel makes, even of a constant."""
+        result = self.tensor(view.shape, view.dtype)
+        if 0 not in view.shape:
+            self._add_kernel(Node((self.origin,), (Nest(axes_of(view.shape), result.access, (view.access,)),)))
         return result
 
+    def _add(self, result: View, nests: Sequence[Nest], **kind: Any) -> View:
+        number, dtype = result.access.tensor, stored_as(result.dtype)
+        if 0 in result.shape:
+            self.known[number] = np.empty([bound(extent) for extent in result.shape], dtype)
+            return result
+        nests = [nest for nest in nests if all(axis.extent != 0 for axis in nest.axes)]
+        node = Node((self.origin,), tuple(nests), **kind)
+        exact = not node.in_order and is_fixed(result.shape) and all(map(can_evaluate, nests))
+        if exact and all(tensor in self.known for tensor in node.inputs) and int(result.size) <= MAX_KNOWN_ELEMENTS:
+            with suppress(Undecided):
+                self.known[number] = evaluate(nests, result.shape, dtype, self.known)
+                return result
+        if exact and all(self.is_constant(tensor) and not self._is_symbolic(tensor) for tensor in node.inputs):
+            self.derived[number] = node
+        else:
+            self._add_kernel(node)
+        return result
 
-def broadcast_shape(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    columns = [set(column) - {1} for column in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)]
-    if any(len(column) > 1 for column in columns):
-        raise BuildtcError(f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast.")
-    return tuple(max(column, default=1) for column in columns)
+    def _add_kernel(self, node: Node) -> None:
+        for extent in self.tensors[node.output].shape:
+            self.require(as_expr(extent) >= 1, "a dimension that is known only at run time must not be empty")
+        nests = tuple(nest.map_accesses(lambda a: Access(self._readable(a.tensor), a.index)) for nest in node.nests)
+        self.nodes.append(replace(node, nests=nests))
 
+    def _is_symbolic(self, tensor: int) -> bool:
+        return tensor in self.known and self.known[tensor].dtype == object
 
-def _one_dtype(views: Sequence[View]) -> str:
-    dtypes = sorted({view.dtype for view in views})
-    if len(dtypes) > 1:
-        raise BuildtcError(f"the inputs mix {' and '.join(dtypes)}. Export the model in float32.")
-    return dtypes[0]
-
-
-def _all_axes(nest: Nest) -> tuple[Axis, ...]:
-    return nest.axes + (nest.reduction.axes if nest.reduction else ())
+    def _readable(self, tensor: int) -> int:
+        if not self._is_symbolic(tensor):
+            return tensor
+        if tensor not in self._written_down:
+            values = self.known[tensor]
+            self.require(values.size <= _MOST_WRITTEN_DOWN, f"over {_MOST_WRITTEN_DOWN} run-time sizes form one tensor")
+            result, nests = self.tensor(values.shape, self.tensors[tensor].dtype), []
+            for index in np.ndindex(values.shape):
+                f = Formula([])
+                nests.append(
+                    f.nest(f.cast(f.position(values.item(index)), result.dtype), result.at(list(map(as_expr, index))))
+                )
+            self.nodes.append(Node((self.origin,), tuple(nests)))
+            self._written_down[tensor] = result.access.tensor
+        return self._written_down[tensor]

@@ -10,15 +10,16 @@ from math import prod
 
 import numpy as np
 
+from buildtc.artifacts.dtypes import ITEM_BYTES, stored_as
 from buildtc.graph.evaluate import Array, evaluate, read
 from buildtc.graph.structure import Stored
-from buildtc.graph.views import Shape
 from buildtc.kernels.nest import Access, Axis, Nest, volume
 
 
 @dataclass(frozen=True)
 class Derived:
-    shape: Shape
+    shape: tuple[int, ...]
+    dtype: str
     nests: tuple[Nest, ...]
 
 
@@ -29,14 +30,19 @@ class Packing:
 
     access: Access
     axes: tuple[Axis, ...]
+    dtype: str
     depth: int = 1
     columns: int = 1
     block: int = 1
 
     @property
-    def shape(self) -> Shape:
-        outer = volume(self.axes) // (self.depth * self.columns)
+    def shape(self) -> tuple[int, ...]:
+        outer = int(volume(self.axes)) // (self.depth * self.columns)
         return outer, -(-self.columns // self.block), self.depth, self.block
+
+    @property
+    def bytes(self) -> int:
+        return prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -59,12 +65,13 @@ def pack(recipe: Recipe, weight: Callable[[int], memoryview]) -> memoryview:
     arrays: dict[int, Array] = {}
     for number, tensor in recipe.tensors:
         if isinstance(tensor, Derived):
-            arrays[number] = evaluate(tensor.nests, tensor.shape, "float32", arrays)
+            arrays[number] = evaluate(tensor.nests, tensor.shape, tensor.dtype, arrays)
         else:
             content = tensor.content if isinstance(tensor.content, bytes) else weight(tensor.content)
-            arrays[number] = np.frombuffer(content, tensor.dtype, prod(tensor.shape)).reshape(tensor.shape)
+            array = np.frombuffer(content, tensor.dtype, prod(tensor.shape)).reshape(tensor.shape)
+            arrays[number] = array.astype(stored_as(tensor.dtype), copy=False)
         for offset, packing in entries[number]:
-            _write(packing, arrays[number], np.ndarray(packing.shape, np.float32, packed.data, offset))
+            _write(packing, arrays[number], np.ndarray(packing.shape, packing.dtype, packed.data, offset))
         readers.subtract(_sources(tensor))
         for done in (number, *_sources(tensor)):
             if not readers[done]:

@@ -11,14 +11,16 @@ from fnmatch import fnmatchcase
 from math import prod
 from typing import NamedTuple
 
-from buildtc.artifacts.expressions import ZERO
+from buildtc.artifacts.expressions import ZERO, Dim, bound
 from buildtc.artifacts.scopes import GLOBAL, TEXEL, TEXTURE, TEXTURES, image_size
 from buildtc.errors import BuildtcError, suggestion
 from buildtc.graph.layout import Layout
 from buildtc.graph.primitives import Graph, Node
 from buildtc.graph.recipe import Packing
-from buildtc.graph.views import Shape
 from buildtc.kernels.nest import Nest
+from buildtc.kernels.spec import lanes_differ
+
+_NOT_FLOAT = "an image holds float32 only"
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Policy:
 
 class Texture(NamedTuple):
     scope: str
-    shape: Shape  # [a, b, c, d, 4]
+    shape: tuple[int, ...]  # [a, b, c, d, 4]
 
     @property
     def size(self) -> tuple[int, int]:
@@ -50,7 +52,7 @@ class Scopes:
             if scope != GLOBAL and not with_kernels.intersection(self._matches(pattern, node_names)):
                 raise self._error(pattern, "its nodes need no kernel, so they have no memory of their own.")
         self.activations: dict[int, Texture] = {}
-        ports = set(graph.outputs.values())
+        ports = graph.output_tensors
         for node in graph.nodes:
             if node.output not in ports and (texture := self._activation(graph, layout, node)):
                 self.activations[node.output] = texture
@@ -60,18 +62,22 @@ class Scopes:
         outer, blocks, depth, block = packing.shape
         shape = (outer * blocks, 1, depth, block // TEXEL, TEXEL)
         problem = "they have one output channel, and a pixel holds four" if block % TEXEL else None
+        problem = _NOT_FLOAT if packing.dtype != "float32" else problem
         return self._choose(node, "weights", self._policy.weights, shape, problem, list(TEXTURES)[::-1])
 
     def _activation(self, graph: Graph, layout: Layout, node: Node) -> Texture | None:
         shape, order = graph.tensors[node.output].shape, layout.order(node.output)
-        *outer, last = [1] * 4 + [shape[dim] for dim in order]
+        *outer, last = [1] * 4 + [bound(shape[dim]) for dim in order]
         folded = (prod(outer[:-2]), *outer[-2:], -(-last // TEXEL), TEXEL)
-        whole = not order or all(_writes_pixels(nest, order[-1], last) for nest in node.nests)
+        whole = not node.in_order and all(
+            _writes_pixels(nest, order[-1], shape[order[-1]]) for nest in node.nests if order
+        )
         problem = None if whole else "it is not written four adjacent elements at a time"
+        problem = _NOT_FLOAT if graph.tensors[node.output].dtype != "float32" else problem
         return self._choose(node, "result", self._policy.activations, folded, problem, list(TEXTURES))
 
     def _choose(
-        self, node: Node, what: str, default: str, shape: Shape, problem: str | None, preferred: Sequence[str]
+        self, node: Node, what: str, default: str, shape: tuple[int, ...], problem: str | None, preferred: Sequence[str]
     ) -> Texture | None:
         """The squarest image that fits. If there is none, a default falls back to a buffer and an override fails."""
         pattern, limit = self._override(node), self._policy.max_image_size
@@ -108,13 +114,12 @@ class Scopes:
         )
 
 
-def _writes_pixels(nest: Nest, dim: int, size: int) -> bool:
+def _writes_pixels(nest: Nest, dim: int, size: Dim) -> bool:
     """Whether vectors along the dimension start on a pixel, and a partial one ends where the dimension does."""
     position = nest.store.index[dim]
     along = next((axis for axis in nest.axes if position.stride(axis.name) == 1), None)
     start = position.substitute({along.name: ZERO}) if along else position
     extent = along.extent if along else 1
-    guards = nest.reduction.guards if nest.reduction else ()
-    if along and any(guard.value.uses(along.name) for guard in guards):
+    if not isinstance(size, int) or (along and lanes_differ(nest, along)):
         return False
     return start.is_multiple_of(TEXEL) and (extent % TEXEL == 0 or start.low + extent == size)

@@ -10,10 +10,10 @@ from buildtc.graph.layout import Layout
 from buildtc.graph.primitives import Graph, Node
 from buildtc.graph.recipe import Packing
 from buildtc.graph.scopes import Scopes, Texture
-from buildtc.graph.views import row_major, whole
+from buildtc.graph.views import is_fixed, row_major, whole
 from buildtc.kernels.axes import in_memory_order, merged
-from buildtc.kernels.nest import Access, Nest, axes_of, indices, volume
-from buildtc.kernels.spec import Machine, Scheduled, Spec
+from buildtc.kernels.nest import Access, Guard, Nest, axes_of, indices, volume
+from buildtc.kernels.spec import Machine, Scheduled, Spec, in_order
 
 _PACKED = -1  # Stands for the packed weights among a node's tensors.
 
@@ -34,25 +34,30 @@ class Launch:
 def launch(graph: Graph, layout: Layout, scopes: Scopes, node: Node, machine: Machine) -> Launch:
     numbers = {node.output: 0}
     packed: dict[int, Operand] = {}
+    first = node.nests[0].reduction
+    floats = not first or graph.tensors[first.factors[0].tensor].dtype == "float32"
 
     def numbered(access: Access) -> Access:
         return Access(numbers.setdefault(access.tensor, len(numbers)), access.index)
 
     def schedule(nest: Nest) -> Scheduled:
-        return machine.schedule(merged(nest).map_accesses(numbered), node.output in scopes.activations)
+        return machine.schedule(merged(nest).map_accesses(numbered), node.output in scopes.activations, floats)
 
     def as_it_is(tensor: int) -> Operand:
         shape = graph.tensors[tensor].shape
         if graph.is_constant(tensor):
-            return Operand(Packing(Access(tensor, whole(shape)), axes_of(shape)))
+            return Operand(Packing(Access(tensor, whole(shape)), axes_of(shape), graph.tensors[tensor].dtype))
         return Operand(tensor, scopes.activations.get(tensor))
 
     nests = []
     for logical in node.nests:
-        nest = in_memory_order(logical.map_accesses(lambda a: Access(a.tensor, (layout.offset(a),))))
+        flat = logical.map_accesses(lambda a: Access(a.tensor, (layout.offset(a),)))
+        nest = in_memory_order(flat)
         factors = logical.reduction.factors if logical.reduction else ()
-        if len(factors) == 2 and graph.is_constant(factors[1].tensor):
-            nest, packing = _in_reading_order(nest, factors[1])
+        if node.in_order:
+            scheduled = in_order(flat.map_accesses(numbered))
+        elif len(factors) == 2 and _can_pack(graph, nest, factors[1]):
+            nest, packing = _in_reading_order(nest, factors[1], graph.tensors[factors[1].tensor].dtype)
             scheduled, packing = _blocked(schedule(nest), packing)
             packed[_PACKED] = Operand(packing, scopes.weights(node, packing))
         else:
@@ -60,7 +65,21 @@ def launch(graph: Graph, layout: Layout, scopes: Scopes, node: Node, machine: Ma
         nests.append(scheduled)
     operands = tuple(packed.get(tensor) or as_it_is(tensor) for tensor in numbers)
     images = tuple(operand.texture.size[1] if operand.texture else 0 for operand in operands)
-    return Launch(node, Spec(tuple(nests), images, machine.threads(tuple(nests))), operands)
+    values = (operand.value for operand in operands)
+    dtypes = tuple(value.dtype if isinstance(value, Packing) else graph.tensors[value].dtype for value in values)
+    dims = tuple(sorted({int(name[1:]) for scheduled in nests for name in scheduled.nest.dimensions()}))
+    return Launch(node, Spec(tuple(nests), dtypes, images, dims, machine.threads(tuple(nests))), operands)
+
+
+def _can_pack(graph: Graph, nest: Nest, weights: Access) -> bool:
+    """Packing reads every element that the axes reach, so none may be there only for a guard to skip."""
+    assert nest.reduction
+    axes = [axis for axis in nest.axes if weights.uses(axis)] + list(nest.reduction.axes)
+    if not graph.is_constant(weights.tensor) or not is_fixed([axis.extent for axis in axes]):
+        return False
+    shape = graph.tensors[weights.tensor].shape
+    guarded = (not Guard(i, n).always for i, n in zip(weights.index, shape, strict=True) if nest.reduction.guards)
+    return all(position.is_static for position in weights.index) and not any(guarded)
 
 
 def _with_weights(nest: Nest, weights: Access) -> Nest:
@@ -68,13 +87,13 @@ def _with_weights(nest: Nest, weights: Access) -> Nest:
     return nest.with_reduction(replace(nest.reduction, factors=(nest.reduction.factors[0], weights)))
 
 
-def _in_reading_order(nest: Nest, weights: Access) -> tuple[Nest, Packing]:
+def _in_reading_order(nest: Nest, weights: Access, dtype: str) -> tuple[Nest, Packing]:
     """Store the weights by outer axis, then reduced axis, then the axis that vectors run along."""
     assert nest.reduction
     outer, columns = ([axis for axis in axes if weights.uses(axis)] for axes in (nest.axes[:-1], nest.axes[-1:]))
     axes = (*outer, *nest.reduction.axes, *columns)
     offset = dot(indices(axes), row_major([axis.extent for axis in axes]))
-    return _with_weights(nest, Access(_PACKED, (offset,))), Packing(weights, axes)
+    return _with_weights(nest, Access(_PACKED, (offset,))), Packing(weights, axes, dtype)
 
 
 def _blocked(scheduled: Scheduled, packing: Packing) -> tuple[Scheduled, Packing]:
@@ -84,10 +103,10 @@ def _blocked(scheduled: Scheduled, packing: Packing) -> tuple[Scheduled, Packing
     weights, columns = nest.reduction.factors[1], nest.axes[-1]
     if weights.offset.stride(columns.name) != 1:
         return scheduled, packing
-    depth = volume(nest.reduction.axes)
-    block = max(TEXEL, min(scheduled.choice.columns, 1 << (columns.extent - 1).bit_length()))
-    packing = replace(packing, depth=depth, columns=columns.extent, block=block)
-    row = (weights.offset - columns.index) // columns.extent
+    depth = int(volume(nest.reduction.axes))
+    block = max(TEXEL, min(scheduled.choice.columns, 1 << (columns.most - 1).bit_length()))
+    packing = replace(packing, depth=depth, columns=columns.most, block=block)
+    row = (weights.offset - columns.index) // columns.most
     index = (row // depth, columns.index // block, row % depth, columns.index % block)
     nest = _with_weights(nest, Access(weights.tensor, (dot(index, row_major(packing.shape)),)))
     return replace(scheduled, nest=nest), packing

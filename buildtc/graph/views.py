@@ -5,19 +5,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 
-from buildtc.artifacts.expressions import ZERO, Expr, dot, unravel
+from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_dim, dot, product, unravel
 from buildtc.kernels.nest import Access, axes_of, indices
 
-Shape = tuple[int, ...]
+Shape = tuple[Dim, ...]
 
 
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(prod(shape[position + 1 :]) for position in range(len(shape)))
+def as_shape(extents: Sequence[Dim]) -> Shape:
+    return tuple(map(as_dim, extents))
 
 
-def whole(shape: Sequence[int]) -> tuple[Expr, ...]:
+def is_fixed(shape: Sequence[Dim]) -> bool:
+    return all(isinstance(as_dim(extent), int) for extent in shape)
+
+
+def row_major(shape: Sequence[Dim]) -> Shape:
+    return as_shape([product(shape[position + 1 :]) for position in range(len(shape))])
+
+
+def whole(shape: Sequence[Dim]) -> tuple[Expr, ...]:
     """The index that visits every element of a shape."""
     return indices(axes_of(shape))
 
@@ -33,17 +40,22 @@ class View:
         return len(self.shape)
 
     @property
-    def is_affine(self) -> bool:
-        return all(position.is_affine for position in self.access.index)
+    def size(self) -> Dim:
+        return as_dim(product(self.shape))
+
+    @property
+    def depth(self) -> int:
+        """How deeply the divisions in its index map nest."""
+        return max((position.depth for position in self.access.index), default=0)
 
     def at(self, index: Sequence[Expr]) -> Access:
         return self.access.substitute({axis.name: i for axis, i in zip(axes_of(self.shape), index, strict=True)})
 
-    def mapped(self, shape: Sequence[int], index: Sequence[Expr]) -> View:
+    def mapped(self, shape: Sequence[Dim], index: Sequence[Expr]) -> View:
         """The view whose element `whole(shape)` is element `index` of this one."""
-        return View(tuple(shape), self.dtype, self.at(index))
+        return View(as_shape(shape), self.dtype, self.at(index))
 
-    def broadcast(self, shape: Sequence[int]) -> View:
+    def broadcast(self, shape: Sequence[Dim]) -> View:
         trailing = whole(shape)[len(shape) - self.rank :]
         return self.mapped(shape, [ZERO if n == 1 else i for n, i in zip(self.shape, trailing, strict=True)])
 
@@ -51,11 +63,20 @@ class View:
         shape = [self.shape[dim] for dim in order]
         return self.mapped(shape, [whole(shape)[list(order).index(dim)] for dim in range(self.rank)])
 
-    def sliced(self, dim: int, start: int, count: int, step: int = 1) -> View:
+    def sliced(self, dim: int, start: Dim, count: Dim, step: int = 1) -> View:
         shape = (*self.shape[:dim], count, *self.shape[dim + 1 :])
         return self.mapped(shape, [i * step + start if d == dim else i for d, i in enumerate(whole(shape))])
 
-    def reshaped(self, shape: Sequence[int]) -> View:
+    def reshaped(self, shape: Sequence[Dim]) -> View:
+        """Runs of dimensions with equal products map to each other, which keeps divisions few and small."""
         if 0 in shape:
             return self.mapped(shape, [ZERO] * self.rank)
-        return self.mapped(shape, unravel(dot(whole(shape), row_major(shape)), self.shape))
+        ends = {product(shape[:end]): end for end in range(len(shape) + 1)}
+        index: list[Expr] = []
+        positions, start = whole(shape), 0
+        for count in range(1, self.rank + 1):
+            end = len(shape) if count == self.rank else ends.get(product(self.shape[:count]))
+            if end is not None:
+                index += unravel(dot(positions[start:end], row_major(shape[start:end])), self.shape[len(index) : count])
+                start = end
+        return self.mapped(shape, index)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from buildtc.artifacts.expressions import ZERO, Expr
+from buildtc.artifacts.expressions import ZERO, Expr, as_expr, bound
 from buildtc.kernels.nest import Axis, Nest, axes_of
 
 
@@ -26,14 +26,23 @@ def in_memory_order(nest: Nest) -> Nest:
 
 def _by_stride(axes: Sequence[Axis], offset: Expr) -> tuple[Axis, ...]:
     """The axes of more than one element, from the longest stride to the shortest."""
-    return tuple(sorted((a for a in axes if a.extent > 1), key=lambda a: -abs(offset.stride(a.name) or 0)))
+    return tuple(sorted((a for a in axes if a.extent != 1), key=lambda axis: -average_stride(offset, axis, axes)))
+
+
+def average_stride(offset: Expr, axis: Axis, axes: Sequence[Axis]) -> float:
+    """How far an offset moves for each step along the axis, with every run-time dimension at its bound."""
+    if (stride := offset.stride(axis.name)) is not None:
+        return bound(stride)
+    origin = {other.name: ZERO for other in axes}
+    return bound(offset.substitute(origin | {axis.name: as_expr(axis.most - 1)}) - offset.substitute(origin)) / max(
+        1, axis.most - 1
+    )
 
 
 def merged(nest: Nest) -> Nest:
     """Join neighbouring axes that every access walks as one, and name the axes by position."""
     reduction = nest.reduction
-    offsets = [access.offset for access in (nest.store, *nest.reads())]
-    offsets += [guard.value for guard in reduction.guards] if reduction else []
+    offsets = list(nest.expressions())
     axes, values = _merge(nest.axes, offsets, "i")
     reduced, reduced_values = _merge(reduction.axes if reduction else (), offsets, "r")
     nest = replace(nest.substitute(values | reduced_values), axes=axes)

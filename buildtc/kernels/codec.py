@@ -6,8 +6,8 @@ from typing import Any
 
 import msgpack
 
-from buildtc.artifacts.expressions import Atom, Expr
-from buildtc.kernels.nest import Access, Apply, Axis, Guard, Nest, Reduction
+from buildtc.artifacts.expressions import Expr, from_plain, to_plain
+from buildtc.kernels.nest import Access, Apply, Axis, Constant, Guard, Index, Nest, Position, Reduction
 
 _TAG = ""
 
@@ -19,14 +19,16 @@ def encode(value: object) -> bytes:
 
 def decode(data: bytes | memoryview, *classes: type) -> Any:
     """The inverse of `encode`. It builds only the parts of a nest and the given dataclasses."""
-    known = {cls.__name__: cls for cls in (Access, Apply, Axis, Guard, Nest, Reduction, *classes)}
+    known = {
+        cls.__name__: cls for cls in (Access, Apply, Axis, Constant, Guard, Index, Nest, Position, Reduction, *classes)
+    }
 
     def revive(record: dict[str, Any]) -> object:
         if _TAG not in record:
             return record
         name, *fields = record[_TAG]
         if name == "Expr":
-            return Expr(tuple((Atom(*atom), factor) for atom, factor in fields[0]), fields[1])
+            return from_plain(fields[0])
         return known[name](*fields)
 
     return msgpack.unpackb(data, object_hook=revive, use_list=False)
@@ -34,5 +36,5 @@ def decode(data: bytes | memoryview, *classes: type) -> Any:
 
 def _record(value: Any) -> dict[str, list[object]]:
     if isinstance(value, Expr):
-        return {_TAG: ["Expr", value.terms, value.constant]}
+        return {_TAG: ["Expr", to_plain(value)]}
     return {_TAG: [type(value).__name__, *(getattr(value, name) for name in value.__dataclass_fields__)]}

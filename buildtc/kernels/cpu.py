@@ -8,6 +8,7 @@ from functools import cache
 from itertools import product
 from math import prod
 
+from buildtc.artifacts.expressions import bound
 from buildtc.kernels.nest import Nest, Reduction, volume
 from buildtc.kernels.spec import (
     ELEMENT_BYTES,
@@ -33,6 +34,7 @@ _L3_BYTES_PER_CYCLE = 12
 
 _TILE_OVERHEAD_CYCLES = 12  # Finding a tile's addresses, and leaving its loop.
 _CYCLES_PER_PART = 4000  # Less work than this costs more to hand to another thread than to do.
+_MOST_RUN_TIME_ROWS = 8  # Every smaller number needs code of its own, for the last tile.
 _ENOUGH_TASKS = 48  # With this many, threads stay balanced whatever their number.
 
 
@@ -45,7 +47,7 @@ class Cpu:
 
     copies_to_pad = True  # Each input is used many times over, so one copy costs less than the tests.
 
-    def schedule(self, nest: Nest, whole_vectors: bool) -> Scheduled:
+    def schedule(self, nest: Nest, whole_vectors: bool, float32: bool) -> Scheduled:
         return _schedule(nest, self)
 
     def threads(self, nests: tuple[Scheduled, ...]) -> int:
@@ -59,7 +61,7 @@ def useful_parts(spec: Spec) -> int:
         nest, tiling = scheduled.nest, scheduled.choice
         assert isinstance(tiling, Tiling)
         along = nest.reduction.axes[-1] if nest.reduction and tiling.across else nest.axes[-1]
-        vectors += (nest.work + 4 * volume(nest.axes)) / min(tiling.lanes, along.extent)
+        vectors += (nest.work + 4 * bound(volume(nest.axes))) / min(tiling.lanes, along.most) * bool(tiling.shared)
     return max(1, int(vectors / _FMAS_PER_CYCLE / _CYCLES_PER_PART))
 
 
@@ -78,8 +80,9 @@ def _tiling(nest: Nest, machine: Cpu, tile: tuple[int, ...], order: list[int] | 
     """`tile` covers the last axes. The innermost loop stays within a task if that leaves enough tasks."""
     tile = (*[1] * len(nest.axes), *tile)[-len(nest.axes) :]
     order = order or list(range(len(tile)))
-    counts = [-(-nest.axes[axis].extent // tile[axis]) for axis in order]
-    shared = len(order) - (prod(counts[:-1]) >= _ENOUGH_TASKS)
+    counts = [-(-nest.axes[axis].most // tile[axis]) for axis in order]
+    fixed = all(isinstance(nest.axes[axis].extent, int) for axis in order[:-1])
+    shared = len(order) - (prod(counts[:-1]) >= _ENOUGH_TASKS or (not fixed and len(order) > 1))
     return Tiling(machine.lanes, tile, tuple(order), shared)
 
 
@@ -103,15 +106,16 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
     """Rows of broadcast values times vectors of weights, in the tile that takes the fewest cycles."""
     data, weights = reduction.factors
     *outer, columns = nest.axes
-    depth = volume(reduction.axes)
+    depth = bound(volume(reduction.axes))
     # Rows are the innermost outer axes along which the weights stay the same.
     free = 0
     while free < min(2, len(outer)) and not weights.uses(outer[-1 - free]):
         free += 1
-    height, width = ([1, 1] + [axis.extent for axis in outer[len(outer) - free :]])[-2:]
-    row_bytes = abs(data.offset.stride(outer[-1].name) or 0) * ELEMENT_BYTES if free else 0
+    height, width = ([1, 1] + [axis.most for axis in outer[len(outer) - free :]])[-2:]
+    fixed = not free or isinstance(outer[-1].extent, int)
+    row_bytes = bound(data.offset.stride(outer[-1].name) or 0) * ELEMENT_BYTES if free else 0
     vector_bytes = machine.lanes * ELEMENT_BYTES
-    all_vectors = -(-columns.extent // machine.lanes)
+    all_vectors = -(-columns.most // machine.lanes)
 
     def tile_cycles(rows: int, vectors: int) -> float:
         panel = depth * vectors * vector_bytes
@@ -130,6 +134,7 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
     def candidates() -> Iterator[tuple[int, int, int]]:
         for vectors in range(1, min(all_vectors, machine.registers // 3) + 1):
             rows = (machine.registers - 1 - vectors) // vectors  # One register holds the broadcast.
+            rows = rows if fixed else min(rows, _MOST_RUN_TIME_ROWS)
             yield from ((1, x, vectors) for x in range(1, min(rows, width) + 1))
             yield from ((y, width, vectors) for y in range(2, min(rows // width, height) + 1))
 
@@ -150,6 +155,6 @@ def _window(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
     if not outer or not unrolled:
         return _tiling(nest, machine, (machine.lanes * _FMA_LATENCY,))
     rows = 2 if unrolled == 2 and len(outer) > 1 and machine.registers >= 32 else 1
-    spare = machine.registers - 2 - rows * reduction.axes[-1].extent
-    width = even_size(outer[-1].extent, min(2 * _FMA_LATENCY, spare // rows))
+    spare = machine.registers - 2 - rows * reduction.axes[-1].most
+    width = even_size(outer[-1].most, min(2 * _FMA_LATENCY, spare // rows))
     return replace(_tiling(nest, machine, (rows, width, machine.lanes)), unrolled=unrolled)

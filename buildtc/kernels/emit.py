@@ -12,7 +12,7 @@ from buildtc.kernels.spec import Spec, Splitting, Staging
 
 
 def emit(name: str, spec: Spec) -> Kernel:
-    ir = ImageBuilder(spec.images)
+    ir = ImageBuilder(spec.dtypes, spec.images)
     for scheduled in spec.nests:
         if isinstance(scheduled.choice, Staging):
             emit_staged(ir, scheduled.nest, scheduled.choice)
@@ -20,4 +20,5 @@ def emit(name: str, spec: Spec) -> Kernel:
             emit_split(ir, scheduled.nest, scheduled.choice)
         else:
             emit_tiled(ir, scheduled.nest, scheduled.choice)
-    return Kernel(name, tuple(map(bool, spec.images)), spec.threads, grid(spec).shared if spec.threads else 0, ir.body)
+    images, shared = tuple(map(bool, spec.images)), grid(spec).shared if spec.threads else 0
+    return Kernel(name, spec.dtypes, images, spec.dims, spec.uses_context, spec.threads, shared, ir.body)

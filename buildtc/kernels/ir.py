@@ -12,10 +12,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
-from buildtc.artifacts.expressions import ZERO, Expr, as_expr, symbol
+from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_expr, ceil_div, symbol
 from buildtc.kernels.nest import Guard
 
 THREAD, GROUP = "thread", "group"
+COMPARISONS = ("less", "less_equal", "equal")
 SHARED = -1  # The operand that stands for a group's shared memory.
 
 
@@ -29,21 +30,31 @@ class Var:
 
     number: int
     lanes: int
-    dtype: str = "float32"
+    dtype: str
 
 
 @dataclass(frozen=True)
 class Compute:
     """`target = op(*args)`, where a number stands for that value in every lane.
 
-    Lane by lane: copy, add, sub, mul, div, sqrt, abs; fma(a, b, c) = a*b + c; max and min, which keep
-    NaN; pick(a, b, x, y) = x if a < b else y; round(x) for |x| < 2**22; pow2(n) = 2**n for a whole n in -126..127.
-    Across lanes: join makes a vector of scalars; reduce_add, reduce_max and reduce_min make a scalar.
+    Lane by lane, on any type: copy, add, sub, mul, abs; fma(a, b, c) = a*b + c; max and min, which keep NaN;
+    div, for integers towards zero and never by 0 or -1; pick(a, b, x, y) = x if a < b else y; less, less_equal
+    and equal, which give a uint8 of 0 or 1; select(c, x, y) for such a c; cast, which saturates a float that it
+    makes an integer; bitcast. On floats: sqrt, and round for a size below 2**22. On integers: and, or, xor, and
+    shl and shr by less than the width. Across lanes: join makes a vector of scalars, and reduce_add, reduce_mul,
+    reduce_max and reduce_min make a scalar.
     """
 
     target: Var
     op: str
     args: tuple[Var | float, ...]
+
+    @property
+    def typical(self) -> Var:
+        """A variable of the type that the operation works on, and that its numbers have."""
+        if self.op in ("copy", "select", "join"):
+            return self.target
+        return next(arg for arg in self.args if isinstance(arg, Var))
 
 
 @dataclass(frozen=True)
@@ -137,6 +148,29 @@ class Let:
 
 
 @dataclass(frozen=True)
+class FromIndex:
+    """An expression as an int64 scalar."""
+
+    target: Var
+    value: Expr
+
+
+@dataclass(frozen=True)
+class ToIndex:
+    """The first lane of an int64 as a symbol."""
+
+    name: str
+    source: Var
+
+
+@dataclass(frozen=True)
+class FailIf:
+    """Set the context's error word if the first lane is not 0. The kernel goes on."""
+
+    condition: Var
+
+
+@dataclass(frozen=True)
 class Loop:
     """Run the body for `name` in `range(extent)`. The rounds of a shared loop are divided among threads."""
 
@@ -153,7 +187,7 @@ class If:
 
 
 _Memory = Load | Store | Prefetch | ReadImage | WriteImage | AsyncCopy | WaitForCopies | Barrier
-Statement = Compute | Shuffle | Extract | _Memory | Let | Loop | If
+Statement = Compute | Shuffle | Extract | _Memory | Let | FromIndex | ToIndex | FailIf | Loop | If
 
 
 @dataclass(frozen=True)
@@ -161,7 +195,10 @@ class Kernel:
     """It writes operand 0, and only reads the others."""
 
     name: str
-    images: tuple[bool, ...]  # For each operand.
+    dtypes: tuple[str, ...]  # Of each operand.
+    images: tuple[bool, ...]
+    dims: tuple[int, ...]  # The run-time dimensions that it reads from the context.
+    uses_context: bool
     threads: int  # In a GPU's group.
     shared: int  # Elements of shared memory.
     body: list[Statement]
@@ -170,19 +207,20 @@ class Kernel:
 class Builder:
     """Collects statements, so that a schedule reads like the loop nest that it emits."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtypes: Sequence[str]) -> None:
+        self.dtypes = (*dtypes, "float32")  # Of each operand, and last of shared memory.
         self.body: list[Statement] = []
         self._numbers = count()
 
     @contextmanager
-    def loop(self, extent: Expr | int, shared: bool = False) -> Iterator[Expr]:
+    def loop(self, extent: Dim, shared: bool = False) -> Iterator[Expr]:
         extent = as_expr(extent)
         if extent == as_expr(1) and not shared:
             yield ZERO
             return
         name = f"n{next(self._numbers)}"
         with self._inside(Loop(name, extent, shared, [])):
-            yield symbol(name, extent.high)
+            yield symbol(name, extent)
 
     @contextmanager
     def when(self, *guards: Guard) -> Iterator[None]:
@@ -193,18 +231,18 @@ class Builder:
             yield
 
     @contextmanager
-    def within(self, value: Expr, limit: int) -> Iterator[Expr]:
+    def within(self, value: Expr, limit: Dim) -> Iterator[Expr]:
         """Only if the value lies in `range(limit)`. It comes back named, with that bound."""
         with self.when(Guard(value, limit)):
             yield self.let(value, limit)
 
     @contextmanager
-    def share(self, count: int, thread: Expr, threads: int) -> Iterator[Expr]:
+    def share(self, count: Dim, thread: Expr, threads: int) -> Iterator[Expr]:
         """This thread's turns at `range(count)`, which `threads` threads take one by one."""
-        with self.loop(-(-count // threads)) as turn, self.within(turn * threads + thread, count) as number:
+        with self.loop(ceil_div(count, threads)) as turn, self.within(turn * threads + thread, count) as number:
             yield number
 
-    def let(self, value: Expr, limit: int) -> Expr:
+    def let(self, value: Expr, limit: Dim) -> Expr:
         """Name a value that the caller knows to lie in `range(limit)`."""
         if not value.terms:
             return value
@@ -212,31 +250,47 @@ class Builder:
         self.body.append(Let(name, value))
         return symbol(name, limit)
 
-    def variable(self, lanes: int) -> Var:
-        return Var(next(self._numbers), lanes)
+    def variable(self, lanes: int, dtype: str) -> Var:
+        return Var(next(self._numbers), lanes, dtype)
 
-    def constant(self, value: float, lanes: int) -> Var:
-        return self._compute(lanes, "copy", (value,))
+    def constant(self, value: float, lanes: int, dtype: str = "float32") -> Var:
+        return self._compute(lanes, dtype, "copy", (value,))
 
-    def compute(self, op: str, *args: Var | float) -> Var:
-        return self._compute(next(arg.lanes for arg in args if isinstance(arg, Var)), op, args)
+    def compute(self, op: str, *args: Var | float, dtype: str = "") -> Var:
+        """`dtype` is for a cast, and for a selection between two numbers."""
+        variables = [arg for arg in args if isinstance(arg, Var)]
+        dtype = "uint8" if op in COMPARISONS else dtype or variables[-1].dtype
+        return self._compute(variables[0].lanes, dtype, op, args)
+
+    def from_index(self, value: Expr) -> Var:
+        target = self.variable(1, "int64")
+        self.body.append(FromIndex(target, value))
+        return target
+
+    def to_index(self, source: Var, limit: Dim) -> Expr:
+        name = f"n{next(self._numbers)}"
+        self.body.append(ToIndex(name, source))
+        return symbol(name, limit)
+
+    def fail_if(self, condition: Var) -> None:
+        self.body.append(FailIf(condition))
 
     def update(self, target: Var, op: str, *args: Var | float) -> None:
         self.body.append(Compute(target, op, args))
 
     def join(self, scalars: Sequence[Var], lanes: int, fill: float) -> Var:
-        return self._compute(lanes, "join", (*scalars, *[fill] * (lanes - len(scalars))))
+        return self._compute(lanes, scalars[0].dtype, "join", (*scalars, *[fill] * (lanes - len(scalars))))
 
     def reduce(self, combine: str, value: Var) -> Var:
-        return self._compute(1, f"reduce_{combine}", (value,))
+        return self._compute(1, value.dtype, f"reduce_{combine}", (value,))
 
     def shuffle(self, source: Var, picks: Sequence[int]) -> Var:
-        target = self.variable(len(picks))
+        target = self.variable(len(picks), source.dtype)
         self.body.append(Shuffle(target, source, tuple(picks)))
         return target
 
     def load(self, operand: int, offset: Expr, lanes: int = 1, active: int = 1, fill: float = 0.0) -> Var:
-        target = self.variable(lanes)
+        target = self.variable(lanes, self.dtypes[operand])
         self.body.append(Load(target, operand, offset, active, fill))
         return target
 
@@ -255,8 +309,8 @@ class Builder:
     def barrier(self) -> None:
         self.body.append(Barrier())
 
-    def _compute(self, lanes: int, op: str, args: tuple[Var | float, ...]) -> Var:
-        target = self.variable(lanes)
+    def _compute(self, lanes: int, dtype: str, op: str, args: tuple[Var | float, ...]) -> Var:
+        target = self.variable(lanes, dtype)
         self.body.append(Compute(target, op, args))
         return target
 

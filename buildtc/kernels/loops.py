@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import pairwise, product
-from math import prod
 from typing import NamedTuple
 
-from buildtc.artifacts.expressions import ZERO, Expr, as_expr, dot, symbol, unravel
+from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_dim, as_expr, ceil_div, dot, symbol, unravel
+from buildtc.artifacts.expressions import product as multiplied
 from buildtc.kernels.ir import Builder, Var
-from buildtc.kernels.nest import Nest, Reduction, volume
-from buildtc.kernels.scalar import IDENTITY
+from buildtc.kernels.nest import Guard, Nest, Reduction, volume
 from buildtc.kernels.spec import ELEMENT_BYTES, LINE_BYTES, Tiling
 from buildtc.kernels.tile import Place, Point, Tile
 from buildtc.kernels.vectors import LANE
@@ -20,9 +19,8 @@ from buildtc.kernels.vectors import LANE
 class _Run(NamedTuple):
     """Consecutive tiles along one axis that use the same code."""
 
-    first: int
-    length: int
-    size: int
+    first: Dim
+    length: Dim
 
 
 class _Span(NamedTuple):
@@ -32,9 +30,33 @@ class _Span(NamedTuple):
     size: int
 
 
+def left_overs(ir: Builder, extent: Dim, size: int, exact: bool = False) -> Iterator[tuple[Expr, int]]:
+    """The start and the size of the pieces that cover what whole tiles leave of an extent. While the caller holds
+    one, it emits under the test for it. A run-time remainder is one piece of its `exact` size, or powers of two."""
+    left_over, extent = as_dim(extent % size), as_expr(extent)
+    if isinstance(left_over, int):
+        yield from [(extent - left_over, left_over)] * bool(left_over)
+        return
+    unit = next(unit for unit in range(size, 0, -1) if size % unit == 0 and left_over.is_multiple_of(unit))
+    units = ir.let(left_over // unit, size // unit)
+    counts = range(1, size // unit) if exact else [1 << n for n in range((size // unit - 1).bit_length())][::-1]
+    for count in counts:
+        with ir.when(Guard(units - count if exact else 1 - units // count % 2, 1)):
+            yield extent - (units if exact else units % (2 * count)) * unit, count * unit
+
+
+def vector_steps(ir: Builder, extent: Dim, lanes: int) -> Iterator[tuple[Expr, int]]:
+    """The position of each lane along an extent, and how many lanes are active, in a loop and then in its tail."""
+    if as_dim(extent // lanes) != 0:
+        with ir.loop(extent // lanes) as step:
+            yield step * lanes + symbol(LANE, lanes), lanes
+    for start, active in left_overs(ir, extent, lanes):
+        yield start + symbol(LANE, active), active
+
+
 def emit_tiled(ir: Builder, nest: Nest, tiling: Tiling) -> None:
     counts = tiling.tasks(nest)
-    with ir.loop(prod(counts.values()), shared=True) as task:
+    with ir.loop(multiplied(counts.values()), shared=True) as task:
         numbers = map(ir.let, unravel(task, list(counts.values())), counts.values())
         _Loops(ir, nest, tiling, dict(zip(counts, numbers, strict=True))).place({})
 
@@ -50,28 +72,36 @@ class _Loops:
             self._tile([spans[axis] for axis in sorted(spans)])
             return
         axis = tiling.order[len(spans)]
+        extent, size, task = self._nest.axes[axis].extent, tiling.tile[axis], self._numbers.get(axis)
         for run in self._runs(axis):
-            task = self._numbers.get(axis)
             with ir.loop(run.length) if task is None else ir.within(task - run.first, run.length) as number:
-                self.place(spans | {axis: _Span((number + run.first) * tiling.tile[axis], run.size)})
+                self.place(spans | {axis: _Span((number + run.first) * size, size)})
+        if as_dim(extent % size) != 0:
+            # A piece of each size is the fastest. It is also the most code, so only the rows of a product get it.
+            others = (other.extent for other in self._nest.axes[axis + 1 :])
+            exact = axis == len(tiling.tile) - 2 and not tiling.unrolled and all(isinstance(n, int) for n in others)
+            with ir.when(*[] if task is None else [Guard(task - extent // size, 1)]):
+                for start, count in left_overs(ir, extent, size, exact):
+                    self.place(spans | {axis: _Span(start, count)})
 
     def _runs(self, position: int) -> Iterator[_Run]:
-        """The whole tiles, and what is left over. Along the width of a padded window, the tiles at the edges
+        """The whole tiles. Along the width of a padded window, the tiles at the edges
         get code of their own, so that no guard is left to test between neighbouring taps."""
         nest, tiling = self._nest, self._tiling
         axis, size = nest.axes[position], tiling.tile[position]
+        if not isinstance(axis.extent, int):
+            yield from [_Run(0, axis.extent // size)] * (axis.most >= size)
+            return
         whole, left_over = divmod(axis.extent, size)
         cuts = {0, whole}
         if whole and tiling.unrolled and position == len(nest.axes) - 2 and nest.reduction:
             for guard in nest.reduction.guards:
                 if guard.value.uses(axis.name) and guard.value.low < 0:
                     cuts.add(1)
-                if guard.value.uses(axis.name) and guard.value.high >= guard.limit and not left_over:
+                if guard.value.uses(axis.name) and guard.value.high >= as_expr(guard.limit).low and not left_over:
                     cuts.add(whole - 1)
         for first, end in pairwise(sorted(cuts)):
-            yield _Run(first, end - first, size)
-        if left_over:
-            yield _Run(whole, 1, left_over)
+            yield _Run(first, end - first)
 
     def _tile(self, spans: Sequence[_Span]) -> None:
         ir, tiling, reduction = self._ir, self._tiling, self._nest.reduction
@@ -88,7 +118,7 @@ class _Loops:
         if reduction is None:
             tile.finish([])
         elif tiling.across:
-            totals = [ir.constant(IDENTITY[reduction.combine], tiling.lanes) for _ in points]
+            totals = [tile.empty(reduction, tiling.lanes) for _ in points]
             self._reduce_across(tile, reduction, totals)
             tile.finish_partial(reduction, [ir.reduce(reduction.combine, total) for total in totals])
         else:
@@ -105,27 +135,28 @@ class _Loops:
     def _reduce_across(self, tile: Tile, reduction: Reduction, totals: list[Var]) -> None:
         ir, lanes = self._ir, self._tiling.lanes
         *outer, last = reduction.axes
-        whole, left_over = divmod(last.extent, lanes)
         with ExitStack() as loops:
             place = {axis.name: loops.enter_context(ir.loop(axis.extent)) for axis in outer}
-            for start, count, active in ((0, whole, lanes), (whole * lanes, 1, left_over)):
-                if count and active:
-                    with ir.loop(count) as step:
-                        position = step * lanes + start + symbol(LANE, active)
-                        tile.accumulate(reduction, totals, [place | {last.name: position}], across=active)
+            for position, active in vector_steps(ir, last.extent, lanes):
+                tile.accumulate(reduction, totals, [place | {last.name: position}], across=active)
 
     def _prefetch(self, reduction: Reduction, spans: Sequence[_Span], step: Place) -> None:
         """The tiles that share a block of packed weights each fetch their part of the block after it."""
         weights, block = reduction.factors[1], self._tiling.columns
-        sharing, number, origin = 1, ZERO, dict.fromkeys(step, ZERO)
+        sharing, number, origin = as_expr(1), ZERO, dict.fromkeys(step, ZERO)
         for axis, span, size in zip(self._nest.axes, spans, self._tiling.tile, strict=True):
             origin[axis.name] = span.start
             if not weights.uses(axis):
-                count = -(-axis.extent // size)
+                count = ceil_div(axis.extent, size)
                 sharing, number = sharing * count, number * count + span.start // size
-        depth, part = volume(reduction.axes), -(-block // sharing)
+        depth, part = volume(reduction.axes), as_dim(ceil_div(block, sharing))
         strides = [volume(reduction.axes[position + 1 :]) for position in range(len(reduction.axes))]
         done = dot((step[axis.name] for axis in reduction.axes), strides)
         following = weights.offset.substitute(origin) + depth * block
-        for line in range(0, part, LINE_BYTES // ELEMENT_BYTES):
-            self._ir.prefetch(weights.tensor, following + (number * depth + done) * part + line)
+        per_line = LINE_BYTES // ELEMENT_BYTES
+        start = following + (number * depth + done) * part
+        if isinstance(part, int):
+            for line in range(0, part, per_line):
+                self._ir.prefetch(weights.tensor, start + line)
+        else:
+            self._ir.prefetch(weights.tensor, start)

@@ -8,22 +8,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 
-from buildtc.artifacts.expressions import Expr, symbol
+from buildtc.artifacts.expressions import Dim, Expr, as_dim, as_expr, bound, product, symbol
 
 
 @dataclass(frozen=True)
 class Axis:
     name: str
-    extent: int
+    extent: Dim
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "extent", as_dim(self.extent))
+
+    @property
+    def most(self) -> int:
+        return bound(self.extent)
 
     @property
     def index(self) -> Expr:
         return symbol(self.name, self.extent)
 
 
-def axes_of(extents: Sequence[int], prefix: str = "i") -> tuple[Axis, ...]:
+def axes_of(extents: Sequence[Dim], prefix: str = "i") -> tuple[Axis, ...]:
     """Axes named by position, so that equal computations are equal values."""
     return tuple(Axis(f"{prefix}{position}", extent) for position, extent in enumerate(extents))
 
@@ -32,8 +38,8 @@ def indices(axes: Sequence[Axis]) -> tuple[Expr, ...]:
     return tuple(axis.index for axis in axes)
 
 
-def volume(axes: Sequence[Axis]) -> int:
-    return prod(axis.extent for axis in axes)
+def volume(axes: Sequence[Axis]) -> Dim:
+    return as_dim(product(axis.extent for axis in axes))
 
 
 @dataclass(frozen=True)
@@ -61,15 +67,20 @@ class Guard:
     """The condition `0 <= value < limit`."""
 
     value: Expr
-    limit: int
+    limit: Dim
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "limit", as_dim(self.limit))
 
     @property
     def always(self) -> bool:
-        return self.value.low >= 0 and self.value.high < self.limit
+        if isinstance(self.limit, int):
+            return self.value.low >= 0 and self.value.high < self.limit
+        return self.value.low >= 0 and bool((self.value < self.limit).decide())
 
     @property
     def never(self) -> bool:
-        return self.value.high < 0 or self.value.low >= self.limit
+        return self.value.high < 0 or self.value.low >= bound(self.limit)
 
     def substitute(self, values: Mapping[str, Expr]) -> Guard:
         return Guard(self.value.substitute(values), self.limit)
@@ -79,7 +90,7 @@ class Guard:
 class Reduction:
     """`initial` combined with the product of the factors, at each point of `axes` where the guards hold."""
 
-    combine: str  # "add", "max" or "min"
+    combine: str  # "add", "mul", "max" or "min"
     axes: tuple[Axis, ...]
     factors: tuple[Access, ...]
     guards: tuple[Guard, ...] = ()
@@ -92,9 +103,42 @@ class Apply:
 
     op: str
     args: tuple[int, ...]
+    dtype: str  # Of the result.
 
 
-Step = Access | float | Apply | Reduction
+@dataclass(frozen=True)
+class Constant:
+    """Kept as text, so that 0.0 and -0.0 are different constants, and NaN is equal to itself."""
+
+    text: str
+    dtype: str
+
+    @property
+    def value(self) -> float:
+        return float(self.text) if self.dtype.startswith("float") else int(self.text)
+
+
+@dataclass(frozen=True)
+class Position:
+    """An expression of the axes and the run-time dimensions, as an int64."""
+
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Index:
+    """Makes an earlier step's int64 the symbol `name`, for later accesses to use. It is always in `range(size)`.
+
+    If `checked`, a negative value counts from the end and one out of range is an error. Otherwise it is clamped.
+    """
+
+    name: str
+    arg: int
+    size: Dim
+    checked: bool
+
+
+Step = Access | Constant | Position | Index | Apply | Reduction
 
 
 @dataclass(frozen=True)
@@ -111,8 +155,46 @@ class Nest:
 
     @property
     def work(self) -> int:
-        """How many times the innermost statement runs."""
-        return volume(self.axes) * (volume(self.reduction.axes) if self.reduction else 1)
+        """How many times the innermost statement runs, at most."""
+        return bound(volume(self.all_axes))
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes + (self.reduction.axes if self.reduction else ())
+
+    @property
+    def is_indirect(self) -> bool:
+        return any(isinstance(step, Index) for step in self.steps)
+
+    def expressions(self) -> Iterator[Expr]:
+        """Every one that depends on the axes."""
+        for access in (self.store, *self.reads()):
+            yield from access.index
+        yield from (step.value for step in self.steps if isinstance(step, Position))
+        yield from (guard.value for guard in (self.reduction.guards if self.reduction else ()))
+
+    def dimensions(self) -> set[str]:
+        """The run-time dimensions that it depends on."""
+        sizes = [axis.extent for axis in self.all_axes] + [step.size for step in self.steps if isinstance(step, Index)]
+        sizes += [guard.limit for guard in (self.reduction.guards if self.reduction else ())]
+        return {name for value in (*sizes, *self.expressions()) for name in as_expr(value).dimensions()}
+
+    def varying(self, axis: Axis) -> list[bool]:
+        """For each step, whether its value changes along the axis."""
+        result: list[bool] = []
+        names = [axis.name]
+        for step in self.steps:
+            if isinstance(step, Access | Position):
+                index = step.index if isinstance(step, Access) else (step.value,)
+                result.append(any(position.uses(name) for position in index for name in names))
+            elif isinstance(step, Index):
+                result.append(result[step.arg])
+                names += [step.name] * result[-1]
+            else:
+                result.append(
+                    any(result[n] for n in step.args) if isinstance(step, Apply) else isinstance(step, Reduction)
+                )
+        return result
 
     def reads(self) -> Iterator[Access]:
         for step in self.steps:
@@ -141,6 +223,8 @@ class Nest:
     def substitute(self, values: Mapping[str, Expr]) -> Nest:
         """Rewrite every index and guard. The caller replaces the axes to match."""
         nest = self.map_accesses(lambda access: access.substitute(values))
+        steps = (Position(step.value.substitute(values)) if isinstance(step, Position) else step for step in nest.steps)
+        nest = replace(nest, steps=tuple(steps))
         if reduction := nest.reduction:
             guards = tuple(guard.substitute(values) for guard in reduction.guards)
             return nest.with_reduction(replace(reduction, guards=guards))

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Protocol
 
-from buildtc.kernels.nest import Axis, Nest, Reduction
+from buildtc.artifacts.expressions import Dim, ceil_div
+from buildtc.kernels.nest import Axis, Index, Nest, Reduction
 
-ELEMENT_BYTES = 4
+ELEMENT_BYTES = 4  # Of float32, which the schedules are tuned for.
 LINE_BYTES = 64
 
 _MAX_UNROLLED_TAPS = 11  # Longer windows stay loops, which bounds code size and compile time.
@@ -30,9 +31,9 @@ class Tiling:
     def columns(self) -> int:
         return self.tile[-1]
 
-    def tasks(self, nest: Nest) -> dict[int, int]:
+    def tasks(self, nest: Nest) -> dict[int, Dim]:
         """The number of tiles along each shared axis."""
-        return {axis: -(-nest.axes[axis].extent // self.tile[axis]) for axis in self.order[: self.shared]}
+        return {axis: ceil_div(nest.axes[axis].extent, self.tile[axis]) for axis in self.order[: self.shared]}
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,18 @@ class Scheduled:
 @dataclass(frozen=True)
 class Spec:
     nests: tuple[Scheduled, ...]
-    images: tuple[int, ...]  # For each operand, the result first: its width if it is an image, or 0.
+    dtypes: tuple[str, ...]  # Of each operand, the result first.
+    images: tuple[int, ...]  # Each operand's width if it is an image, or 0.
+    dims: tuple[int, ...]  # The run-time dimensions that it may depend on.
     threads: int  # In a GPU's group. 0 on a CPU.
+
+    @property
+    def can_fail(self) -> bool:
+        return any(isinstance(step, Index) and step.checked for each in self.nests for step in each.nest.steps)
+
+    @property
+    def uses_context(self) -> bool:
+        return bool(self.dims) or self.can_fail
 
 
 CLASSES = (Tiling, Splitting, Staging, Scheduled, Spec)
@@ -102,17 +113,30 @@ class Machine(Protocol):
     def copies_to_pad(self) -> bool:
         """Whether a dense convolution should read a padded copy of its input, rather than test for the border."""
 
-    def schedule(self, nest: Nest, whole_vectors: bool) -> Scheduled:
-        """`nest` has flat offsets and canonical axes. An image can only be written in `whole_vectors`."""
+    def schedule(self, nest: Nest, whole_vectors: bool, float32: bool) -> Scheduled:
+        """`nest` has flat offsets and canonical axes. An image can only be written in `whole_vectors`.
+        `float32` says whether a reduction is in that type."""
 
     def threads(self, nests: tuple[Scheduled, ...]) -> int: ...
 
 
 def with_lane_axis(nest: Nest, across: bool) -> Nest:
-    """All lanes of a vector pass the same guards. If the last axis cannot carry them, one of one element does."""
-    reduction = nest.reduction
-    guarded = reduction and nest.axes and any(guard.value.uses(nest.axes[-1].name) for guard in reduction.guards)
-    return replace(nest, axes=(*nest.axes, Axis("lane", 1))) if across or guarded or not nest.axes else nest
+    """All lanes of a vector pass the same guards, and share their indirect indices. If the last axis cannot carry
+    them, one of one element does."""
+    scalar = across or not nest.axes or lanes_differ(nest, nest.axes[-1])
+    return replace(nest, axes=(*nest.axes, Axis("lane", 1))) if scalar else nest
+
+
+def lanes_differ(nest: Nest, axis: Axis) -> bool:
+    guards = nest.reduction.guards if nest.reduction else ()
+    indirect = (varies for step, varies in zip(nest.steps, nest.varying(axis), strict=True) if isinstance(step, Index))
+    return any(guard.value.uses(axis.name) for guard in guards) or any(indirect)
+
+
+def in_order(nest: Nest) -> Scheduled:
+    """One thread runs the points one after the other, so each may read what those before it wrote."""
+    nest = with_lane_axis(nest, across=True)
+    return Scheduled(nest, Tiling(1, (1,) * len(nest.axes), tuple(range(len(nest.axes))), shared=0))
 
 
 def better_across(nest: Nest) -> bool:
@@ -127,7 +151,7 @@ def better_across(nest: Nest) -> bool:
     if adjacent(nest.axes) or not adjacent(reduction.axes):
         return False
     last = reduction.axes[-1]
-    return all(factor.uses(last) for factor in reduction.factors) and (not nest.axes or last.extent >= 8)
+    return all(factor.uses(last) for factor in reduction.factors) and (not nest.axes or last.most >= 8)
 
 
 def is_outer_product(nest: Nest, reduction: Reduction) -> bool:
@@ -137,7 +161,7 @@ def is_outer_product(nest: Nest, reduction: Reduction) -> bool:
 
 def unrolled_axes(reduction: Reduction) -> int:
     """How many of a window's innermost axes are worth unrolling."""
-    taps = [axis.extent for axis in reduction.axes]
+    taps = [axis.extent if isinstance(axis.extent, int) else _MAX_UNROLLED_TAPS + 1 for axis in reduction.axes]
     return sum(count <= len(taps) and prod(taps[-count:]) <= _MAX_UNROLLED_TAPS for count in (1, 2))
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from buildtc.artifacts.expressions import Expr
 from buildtc.kernels import scalar, vectors
 from buildtc.kernels.ir import Builder, Var
-from buildtc.kernels.nest import Access, Apply, Guard, Nest, Reduction
+from buildtc.kernels.nest import Access, Apply, Constant, Guard, Index, Nest, Position, Reduction
 
 Place = Mapping[str, Expr]  # A value for each axis.
 
@@ -40,7 +40,12 @@ class Tile:
         """A total for each point, holding the initial value."""
         if initial := reduction.initial:
             return [self._ir.compute("copy", self._read(initial, point)) for point in self._points]
-        return [self._ir.constant(scalar.IDENTITY[reduction.combine], self._lanes) for _ in self._points]
+        return [self.empty(reduction, self._lanes) for _ in self._points]
+
+    def empty(self, reduction: Reduction, lanes: int) -> Var:
+        """A total of no terms."""
+        dtype = self._ir.dtypes[reduction.factors[0].tensor]
+        return self._ir.constant(scalar.identity(reduction.combine, dtype), lanes, dtype)
 
     def accumulate(self, reduction: Reduction, totals: Sequence[Var], taps: Sequence[Place], across: int = 0) -> None:
         """Add the given taps to every total. Terms with the same open guards share one branch.
@@ -57,7 +62,7 @@ class Tile:
                 if not any(test.never for test in tests):
                     term = _Term([offset.substitute(tap) for offset in offsets], number)
                     branches.setdefault(tuple(test for test in tests if not test.always), []).append(term)
-        identity = scalar.IDENTITY[reduction.combine]
+        identity = scalar.identity(reduction.combine, totals[0].dtype)
         for open_guards, terms in branches.items():
             self._loaded = {}
             with self._ir.when(*open_guards):
@@ -81,19 +86,28 @@ class Tile:
     def finish(self, totals: Sequence[Var]) -> None:
         # Column by column, so that few of the values shared down a column are live at once.
         column = self._nest.axes[-1].name
-        for number, point in sorted(enumerate(self._points), key=lambda pair: pair[1].place[column]):
+        for number, point in sorted(enumerate(self._points), key=lambda pair: pair[1].place[column].constant):
             values: list[Var] = []
             for step in self._nest.steps:
-                if isinstance(step, Reduction):
-                    values.append(totals[number])
-                elif isinstance(step, Access):
-                    values.append(self._read(step, point))
-                elif isinstance(step, Apply):
-                    values.append(scalar.apply(self._ir, step.op, [values[arg] for arg in step.args]))
+                if isinstance(step, Index):
+                    value = scalar.in_range(self._ir, values[step.arg], step.size, step.checked)
+                    point = Point({**point.place, step.name: self._ir.to_index(value, step.size)}, point.active)
+                    values.append(value)
                 else:
-                    values.append(self._ir.constant(step, self._lanes))
+                    values.append(totals[number] if isinstance(step, Reduction) else self.value(step, values, point))
             store = self._nest.store.substitute(point.place)
             vectors.store(self._ir, store.tensor, store.offset, values[-1], point.active)
+
+    def value(
+        self, step: Access | Apply | Constant | Position, earlier: Sequence[Var] | Mapping[int, Var], point: Point
+    ) -> Var:
+        if isinstance(step, Access):
+            return self._read(step, point)
+        if isinstance(step, Apply):
+            return scalar.apply(self._ir, step.op, [earlier[arg] for arg in step.args], step.dtype)
+        if isinstance(step, Position):
+            return vectors.position(self._ir, step.value.substitute(point.place), self._lanes, point.active)
+        return self._ir.constant(step.value, self._lanes, step.dtype)
 
     def _active(self, offset: Expr, point: Point) -> int:
         """One broadcast serves whole and partial vectors alike."""

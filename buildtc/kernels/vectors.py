@@ -13,15 +13,25 @@ def load(ir: Builder, operand: int, offset: Expr, lanes: int, active: int, fill:
     stride = offset.stride(LANE)
     if stride == 0 and active > 1:
         return ir.shuffle(ir.load(operand, offset), [0] * lanes)
-    if stride in (0, 1):
+    if stride == 1 or active == 1:
         return ir.load(operand, offset.substitute({LANE: ZERO}), lanes, active, fill)
     offsets = _each_lane(offset, active)
-    first, last = min(offsets), max(offsets)
+    first, *_, last = sorted(offsets, key=lambda other: other.constant)
     span = last.constant - first.constant + 1
     if span <= 2 * lanes and all(other.terms == first.terms for other in offsets):
         nearby = ir.load(operand, first, lanes if span <= lanes else 2 * lanes, span)
         return ir.shuffle(nearby, [other.constant - first.constant for other in offsets] + [0] * (lanes - active))
     return ir.join([ir.load(operand, other) for other in offsets], lanes, fill)
+
+
+def position(ir: Builder, value: Expr, lanes: int, active: int) -> Var:
+    """The value of an expression in each lane."""
+    if not value.uses(LANE):
+        return ir.shuffle(ir.from_index(value), [0] * lanes)
+    if isinstance(stride := value.stride(LANE), int):
+        steps = ir.join([ir.constant(lane * stride, 1, "int64") for lane in range(active)], lanes, 0)
+        return ir.compute("add", position(ir, value.substitute({LANE: ZERO}), lanes, active), steps)
+    return ir.join([ir.from_index(each) for each in _each_lane(value, active)], lanes, 0)
 
 
 def store(ir: Builder, operand: int, offset: Expr, value: Var, active: int) -> None:

@@ -54,6 +54,7 @@ class _Cpu(Backend):
 
 class _Cuda(Backend):
     async def code(self, plan: Result) -> dict[str, Blob]:
+        self.description["cubin"] = self._target.resolved["cubin"]
         files = {PTX: await self._link({}, await self._kernels(plan))}
         if self._target.resolved["cubin"]:
             files[CUBIN] = (await self._submit(stages.CUBIN, self._codegen, {"ptx": files[PTX]})).outputs["cubin"]

@@ -10,18 +10,19 @@ import ctypes
 import mmap
 import os
 from _ctypes import dlclose
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from buildtc.artifacts.blobs import checksum
-from buildtc.artifacts.cpu_abi import STATUS_OK, X86_FEATURES
-from buildtc.artifacts.manifest import METADATA, WEIGHTS, library_name
+from buildtc.artifacts.cpu_abi import STATUS_BAD_INDEX, STATUS_OK, X86_FEATURES
+from buildtc.artifacts.manifest import GRAPH, METADATA, WEIGHTS, library_name
 from buildtc.errors import BuildtcError
 from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array, when_dropped
-from buildtc.runtime.metadata import Metadata, parse_metadata
+from buildtc.runtime.metadata import parse_metadata
+from buildtc.runtime.signature import Signature
 
 _HUGE_PAGE = 2 << 20
 
@@ -29,7 +30,7 @@ _HUGE_PAGE = 2 << 20
 class _Context(ctypes.Structure):
     _fields_ = (
         ("pool", ctypes.c_void_p),
-        ("dims", ctypes.c_void_p),
+        ("dims", ctypes.POINTER(ctypes.c_int64)),
         ("error", ctypes.c_int32),
         ("error_step", ctypes.c_int32),
     )
@@ -107,11 +108,13 @@ def open_target(target: Target, request: Request) -> Runner:
             f"needs {', '.join(missing)}, which this CPU lacks. "
             'Build the model here, or add a lower target, such as cpu_target(cpu = "x86-64-v2").'
         )
-    return _Runner(library, parse_metadata(files[METADATA]), files[WEIGHTS], request.threads)
+    return _Runner(library, files, request.threads)
 
 
 class _Runner:
-    def __init__(self, library: _Library, metadata: Metadata, weights: memoryview, threads: int) -> None:
+    def __init__(self, library: _Library, files: Mapping[str, memoryview], threads: int) -> None:
+        metadata, weights = parse_metadata(files[METADATA]), files[WEIGHTS]
+        self._signature = Signature(metadata, files[GRAPH])
         self.metadata, self._library, self._threads = metadata, library, threads
         self._weights, self._weights_address = weights, _address(weights)
         pointers = len(metadata.inputs + metadata.outputs) + 3
@@ -121,8 +124,9 @@ class _Runner:
 
     def run(self, inputs: Sequence[Any], on_device: bool) -> list[Any]:
         """numpy's arrays are DLPack arrays already."""
-        outputs = [np.empty(info.shape, info.dtype) for info in self.metadata.outputs]
-        arrays = [*map(host_array, self.metadata.inputs, inputs), *outputs]
+        sizes = self._signature.sizes(inputs)
+        outputs = [np.empty(info.shape, info.dtype) for info in sizes.outputs]
+        arrays = [*map(host_array, sizes.inputs, inputs), *outputs]
         pool = self._pool
         if pool.process != os.getpid():
             pool = self._pool = _Pool(self._library, self._threads)
@@ -132,9 +136,14 @@ class _Runner:
             workspace = _Workspace(self.metadata.workspace_pools[0].shape[0])
         context = workspace.context
         context.pool = pool.address
+        if sizes.dims:
+            context.dims = (ctypes.c_int64 * len(sizes.dims))(*sizes.dims.values())
         addresses = [array.ctypes.data for array in arrays]
         status = self._run_model(*addresses, self._weights_address, workspace.address, ctypes.addressof(context))
-        if status != STATUS_OK:
-            raise BuildtcError(f"the model failed with status {status} at step {context.error_step}.")
+        failed_step = context.error_step
         self._idle.append(workspace)
+        if status == STATUS_BAD_INDEX:
+            raise self._signature.bad_index(failed_step)
+        if status != STATUS_OK:
+            raise BuildtcError(f"the model failed with status {status} at step {failed_step}.")
         return outputs

@@ -22,12 +22,15 @@ from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array, 
 from buildtc.runtime.cuda_driver import Context, Device, DriverError, bindings, call, devices, release
 from buildtc.runtime.launches import Launch, read_graph
 from buildtc.runtime.metadata import TensorInfo, parse_metadata
+from buildtc.runtime.signature import Signature
+
+_KEPT_GRAPHS = 64
 
 
 def preference(target: Target) -> tuple[object, ...]:
-    """The latest chip, then the narrowest promise, then the latest PTX."""
+    """The latest chip, then the narrowest promise, then a cubin, then the latest PTX."""
     sm = target["sm"]
-    return capability(sm), sm.endswith("a"), sm.endswith("f"), parse_version(target["ptx"])
+    return capability(sm), sm.endswith("a"), sm.endswith("f"), target["cubin"], parse_version(target["ptx"])
 
 
 def open_target(target: Target, request: Request) -> Runner:
@@ -59,6 +62,8 @@ def _open(target: Target, request: Request) -> Runner:
 def _load_module(context: Context, target: Target, files: Mapping[str, memoryview]) -> Any:
     """From the cubin if the driver takes it, and otherwise from the PTX."""
     device, rejection = context.device, ""
+    if not files[PTX]:  # Every output is empty.
+        return None
     if CUBIN in files and cubin_runs_on(target["sm"], device.chip):
         try:
             return context.create("cuModuleLoadData", "cuModuleUnload", bytes(files[CUBIN]))
@@ -78,16 +83,19 @@ def _size(info: TensorInfo) -> int:
     return prod(info.shape) * np.dtype(info.dtype).itemsize
 
 
-def _chain(context: Context, module: Any, addresses: Sequence[int], launches: Sequence[Launch]) -> Any:
-    """An executable graph of the launches in order. Capturing it instead could clash with other threads' calls."""
+def _chain(
+    context: Context, module: Any, addresses: Sequence[int], launches: Sequence[Launch], dims: Mapping[str, int]
+) -> Any:
+    """An executable graph of the launches in order. Capturing it instead could clash with other threads' calls.
+    The last address is that of the kernels' context."""
     graph = context.create("cuGraphCreate", "cuGraphDestroy", 0)
     previous: list[Any] = []
-    for launch in launches:
+    for step, launch in enumerate(launches, 1):
         node = bindings().CUDA_KERNEL_NODE_PARAMS()
         node.func = call("cuModuleGetFunction", module, launch.kernel.encode())
-        node.gridDimX, node.gridDimY, node.gridDimZ = launch.groups, 1, 1
+        node.gridDimX, node.gridDimY, node.gridDimZ = max(1, launch.groups.evaluate(dims)), 1, 1
         node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
-        pointers = tuple(addresses[operand] for operand in launch.operands)
+        pointers = tuple(addresses[operand] for operand in launch.operands) + (addresses[-1], step) * launch.context
         node.kernelParams = (pointers, (ctypes.c_void_p,) * len(pointers))
         previous = [call("cuGraphAddKernelNode", graph, previous, len(previous), node)]
     return context.create("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)
@@ -119,29 +127,52 @@ class _Runner:
         weights = np.frombuffer(files[WEIGHTS], np.uint8)
         pools = [context.allocate(weights.size), context.allocate(_size(metadata.workspace_pools[0]))]
         arguments = [*self._inputs, *self._outputs, *pools]
-        storage, launches = read_graph(files[GRAPH])
-        self._graph = _chain(context, module, [arguments[s.argument] + s.byte_offset for s in storage], launches)
+        storage, self._launches = read_graph(files[GRAPH])
+        self._module, self._signature = module, Signature(metadata, files[GRAPH])
+        self._uses_context = any(launch.context for launch in self._launches)
+        self._addresses = [arguments[block.argument] + block.byte_offset for block in storage]
+        self._addresses.append(context.allocate(4 * (1 + len(self._signature.bounds))) if self._uses_context else 0)
+        self._graphs: dict[object, Any] = {}  # By dimensions, the last used last.
+        self._graph(self._signature.bounds)
         context.on_close("cuStreamSynchronize", self._stream)
         self._copy("cuMemcpyHtoDAsync", pools[0], weights.ctypes.data, weights.size)
         call("cuStreamSynchronize", self._stream)
 
     def run(self, inputs: Sequence[Any], on_device: bool) -> list[Any]:
+        sizes = self._signature.sizes(inputs)
+        words = np.array([0, *sizes.dims.values()], np.int32)
+        words_size = words.nbytes * self._uses_context
         with self._context:
-            sources = [self._source(*pair) for pair in zip(self.metadata.inputs, inputs, strict=True)]
-            results = [self._result(info, on_device) for info in self.metadata.outputs]
+            sources = [self._source(*pair) for pair in zip(sizes.inputs, inputs, strict=True)]
+            results = [self._result(info, on_device) for info in sizes.outputs]
             copy_out = "cuMemcpyDtoDAsync" if on_device else "cuMemcpyDtoHAsync"
             with self._lock:
                 try:
-                    for info, ours, (copy_in, theirs, _) in zip(
-                        self.metadata.inputs, self._inputs, sources, strict=True
-                    ):
+                    for info, ours, (copy_in, theirs, _) in zip(sizes.inputs, self._inputs, sources, strict=True):
                         self._copy(copy_in, ours, theirs, _size(info))
-                    call("cuGraphLaunch", self._graph, self._stream)
-                    for info, ours, (_, theirs) in zip(self.metadata.outputs, self._outputs, results, strict=True):
+                    self._copy("cuMemcpyHtoDAsync", self._addresses[-1], words.ctypes.data, words_size)
+                    call("cuGraphLaunch", self._graph(sizes.dims), self._stream)
+                    self._copy("cuMemcpyDtoHAsync", words.ctypes.data, self._addresses[-1], words_size)
+                    for info, ours, (_, theirs) in zip(sizes.outputs, self._outputs, results, strict=True):
                         self._copy(copy_out, theirs, ours, _size(info))
                 finally:  # Even after a failure, no copy may outlast the arrays that it touches.
                     call("cuStreamSynchronize", self._stream)
+        if words[0]:
+            raise self._signature.bad_index(int(words[0]) - 1)
         return [array for array, _ in results]
+
+    def _graph(self, dims: Mapping[str, int]) -> Any:
+        """A graph fixes its grids, so each set of run-time dimensions has its own."""
+        key, holds = tuple(dims.values()), self._context.parts
+        graph = self._graphs.pop(key, None)
+        if graph is None:
+            if len(self._graphs) >= _KEPT_GRAPHS:
+                del self._graphs[oldest := next(iter(self._graphs))]
+                holds.pop(oldest).close()
+            holds[key] = holds.get(key) or Context(self._context.device)
+            graph = _chain(holds[key], self._module, self._addresses, self._launches, dims)
+        self._graphs[key] = graph
+        return graph
 
     def _source(self, info: TensorInfo, value: Any) -> tuple[str, int, object]:
         """How to copy an input, its address, and what keeps that valid."""

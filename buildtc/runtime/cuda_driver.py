@@ -93,6 +93,7 @@ class Context:
         self.device, self._process = device, os.getpid()
         self._handle = call("cuDevicePrimaryCtxRetain", device.handle)
         self._undo: list[tuple[Any, ...]] = []
+        self.parts: dict[object, Context] = {}  # Holds that may end sooner, and that end with this one.
 
     def __enter__(self) -> None:
         if os.getpid() != self._process:
@@ -118,6 +119,8 @@ class Context:
         """Call it once. It runs in finalizers, so a failure is a warning, and the rest is still given back."""
         if os.getpid() != self._process:
             return
+        while self.parts:
+            self.parts.popitem()[1].close()
         if _attempt("cuCtxPushCurrent", self._handle):
             while self._undo:
                 _attempt(*self._undo.pop())

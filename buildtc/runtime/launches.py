@@ -6,9 +6,9 @@ import json
 from math import prod
 from typing import NamedTuple
 
+from buildtc.artifacts.dtypes import ITEM_BYTES
+from buildtc.artifacts.expressions import Expr, from_plain
 from buildtc.artifacts.scopes import GLOBAL, image_size
-
-_ELEMENT_BYTES = 4
 
 
 class Storage(NamedTuple):
@@ -24,13 +24,18 @@ class Storage(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A one-dimensional grid. The kernel's parameters are its operands, the result first."""
+    """A one-dimensional grid. The kernel's parameters are its operands, the result first.
+
+    With `context` it takes two more: 32-bit words that hold the error and then the run-time dimensions, and as a
+    64-bit integer the error to set, which is its own place in the order, from 1.
+    """
 
     kernel: str
     operands: tuple[int, ...]  # Storage ids.
-    groups: int
+    groups: Expr
     threads: int
     shared_bytes: int  # Declared in the kernel, so the launch adds none.
+    context: bool
 
 
 def read_graph(content: memoryview) -> tuple[list[Storage], list[Launch]]:
@@ -39,14 +44,18 @@ def read_graph(content: memoryview) -> tuple[list[Storage], list[Launch]]:
     ids = attributes["storage_id"]
     storage = [Storage(place["argument"], place["byte_offset"], 0, None) for place in ours["storage"]]
     scopes = attributes.get("storage_scope", [GLOBAL] * len(ids))
-    for number, shape, scope in zip(ids, attributes["shape"], scopes, strict=True):
-        size, image = prod(shape) * _ELEMENT_BYTES, storage[number].image
+    for number, shape, dtype, scope in zip(ids, attributes["shape"], attributes["dltype"], scopes, strict=True):
+        size, image = prod(shape) * ITEM_BYTES[dtype], storage[number].image
         if scope != GLOBAL:
             height, width = image_size(shape, scope)
             image = (max(height, image[0]), max(width, image[1])) if image else (height, width)
         storage[number] = storage[number]._replace(size=max(size, storage[number].size), image=image)
     launches = [
-        Launch(node["attrs"]["func_name"], (ids[number], *(ids[entry[0]] for entry in node["inputs"])), **grid)
+        Launch(
+            node["attrs"]["func_name"],
+            (ids[number], *(ids[entry[0]] for entry in node["inputs"])),
+            **grid | {"groups": from_plain(grid["groups"])},
+        )
         for number, (node, grid) in enumerate(zip(graph["nodes"], ours["launches"], strict=True))
         if grid
     ]

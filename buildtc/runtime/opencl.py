@@ -19,6 +19,7 @@ from buildtc.runtime import opencl_device
 from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array
 from buildtc.runtime.metadata import parse_metadata
 from buildtc.runtime.opencl_graph import DeviceGraph
+from buildtc.runtime.signature import Signature
 from buildtc.workspace.root import Workspace, default_cache, find_root
 
 _CACHE_KIND = "opencl"
@@ -66,6 +67,7 @@ class _Runner:
     def __init__(self, device: Any, target: Target, files: dict[str, memoryview]) -> None:
         self._cl = opencl_device.bindings()
         self.metadata = parse_metadata(files[METADATA])
+        self._signature = Signature(self.metadata, files[GRAPH])
         ports = len(self.metadata.inputs + self.metadata.outputs)
         self._graph = DeviceGraph(device, files[GRAPH], {ports: files[WEIGHTS]})
         self._ports = [self._graph.arguments[argument] for argument in range(ports)]
@@ -77,15 +79,19 @@ class _Runner:
             raise UsageError('an OpenCL target returns numpy arrays only. Leave out output="dlpack".')
         if os.getpid() != self._process:
             raise UsageError("OpenCL does not survive a fork. Start the process with spawn, and load the model there.")
-        arrays = list(map(host_array, self.metadata.inputs, inputs))
-        outputs = [np.empty(info.shape, info.dtype) for info in self.metadata.outputs]
+        sizes = self._signature.sizes(inputs)
+        arrays = list(map(host_array, sizes.inputs, inputs))
+        outputs = [np.empty(info.shape, info.dtype) for info in sizes.outputs]
         with self._lock:
             try:
                 for memory, array in zip(self._ports, arrays, strict=False):
-                    self._cl.enqueue_copy(self._graph.queue, memory, array)
-                self._graph.enqueue()
+                    if array.size:
+                        self._cl.enqueue_copy(self._graph.queue, memory, array)
+                if (failed := self._graph.run(sizes.dims)) is not None:
+                    raise self._signature.bad_index(failed)
                 for memory, array in zip(self._ports[len(arrays) :], outputs, strict=True):
-                    self._cl.enqueue_copy(self._graph.queue, array, memory)
+                    if array.size:
+                        self._cl.enqueue_copy(self._graph.queue, array, memory)
             except self._cl.Error as error:
                 raise BuildtcError(f"the OpenCL device failed: {error}. Load the model again.") from None
         return outputs

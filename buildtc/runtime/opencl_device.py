@@ -46,8 +46,13 @@ def check_limits(device: Any, storage: Sequence[Storage], launches: Sequence[Lau
         raise Unfit(f"keeps tensors in images, which {device.name} lacks. Build it with no scope policy.")
     threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
     limits = [
-        ("work-groups of", max(launch.threads for launch in launches), threads, "max_work_group_size"),
-        ("local memory of", max(launch.shared_bytes for launch in launches), device.local_mem_size, "local_memory"),
+        ("work-groups of", max((launch.threads for launch in launches), default=0), threads, "max_work_group_size"),
+        (
+            "local memory of",
+            max((launch.shared_bytes for launch in launches), default=0),
+            device.local_mem_size,
+            "local_memory",
+        ),
     ]
     if images:
         limits.append(("an image height of", max(h for h, _ in images), device.image2d_max_height, "max_image_size"))

@@ -26,7 +26,7 @@ def source(mod_name: str, program: Mapping[str, Any]) -> str:
         "declare hidden i32 @runtime.run(ptr, i64, ptr, ptr, ptr, ptr)",
         f"define i32 @{mod_name}_run_model({''.join(f'ptr %a{n}, ' for n in arguments)}ptr %context) nounwind {{",
         f"%arguments = alloca ptr, i64 {len(arguments)}",
-        f"%operands = alloca ptr, i64 {max(len(operands) for _, operands, _ in program['steps'])}",
+        f"%operands = alloca ptr, i64 {max((len(operands) for _, operands, _ in program['steps']), default=1)}",
         "%bad0 = icmp eq ptr %context, null",
     ]
     for n in arguments:

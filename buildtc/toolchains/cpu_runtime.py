@@ -12,7 +12,14 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from buildtc.artifacts.cpu_abi import MAX_THREADS, STATUS_OK, X86_FEATURES
+from buildtc.artifacts.cpu_abi import (
+    CONTEXT_ERROR,
+    CONTEXT_ERROR_STEP,
+    CONTEXT_POOL,
+    MAX_THREADS,
+    STATUS_OK,
+    X86_FEATURES,
+)
 
 _I8, _I32, _I64, _PTR, _VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
 _KERNEL = ir.FunctionType(_VOID, [_PTR, _I64, _I64, _PTR])
@@ -28,7 +35,11 @@ _SLEEPERS, _BUSY, _STARTED = (256, _I32), (260, _I32), (264, _I64)
 _SLOTS, _SLOT_BYTES = 384, 128
 _SLOT_UNCLAIMED, _SLOT_THREAD = (0, _I64), (8, _I64)
 
-_CONTEXT_POOL, _CONTEXT_ERROR, _CONTEXT_ERROR_STEP = (0, _PTR), (16, _I32), (20, _I32)
+_CONTEXT_POOL, _CONTEXT_ERROR, _CONTEXT_ERROR_STEP = (
+    (CONTEXT_POOL, _PTR),
+    (CONTEXT_ERROR, _I32),
+    (CONTEXT_ERROR_STEP, _I32),
+)
 
 # The tables that `cpu_entry` writes.
 STEP_TYPE, _STEP_BYTES = "{ptr, i64, i64, i64}", 32

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, reduce
 
-from buildtc.artifacts.expressions import Atom, Expr
+from buildtc.artifacts.expressions import Atom, Expr, as_expr, bound
 from buildtc.kernels.nest import Guard
 
 
@@ -39,8 +40,10 @@ class Indices:
         return self._apply("add", total, str(value.constant)) if value.constant else total
 
     def condition(self, guards: tuple[Guard, ...]) -> str:
-        self.largest = max(self.largest, *(guard.limit for guard in guards))
-        result, *rest = (self._apply("below", self.value(guard.value), str(guard.limit)) for guard in guards)
+        self.largest = max(self.largest, *(bound(guard.limit) for guard in guards))
+        result, *rest = (
+            self._apply("below", self.value(guard.value), self.value(as_expr(guard.limit))) for guard in guards
+        )
         for test in rest:
             result = self._apply("and", result, test)
         return result
@@ -53,13 +56,14 @@ class Indices:
         return total
 
     def _atom(self, atom: Atom) -> str:
-        return self.symbols[atom.name] if atom.kind == "symbol" else self.once(atom, lambda: self._compound(atom))
+        return self.once(atom.name, lambda: self._compound(atom)) if atom.args else self.symbols[atom.name]
 
     def _compound(self, atom: Atom) -> str:
-        left, right = atom.args
         if atom.kind != "floordiv":
-            return self._apply("mul" if atom.kind == "product" else "min", self.value(left), self.value(right))
-        shift = max(0, -(left.low // right.constant))  # Made positive, where truncating is rounding down.
+            self.largest = max(self.largest, atom.high, -atom.low)
+            return reduce(partial(self._apply, "mul" if atom.kind == "product" else "min"), map(self.value, atom.args))
+        left, right = atom.args
+        shift = max(0, -atom.low)  # Made positive, where truncating is rounding down.
         quotient = self._apply("div", self.value(left + right * shift), self.value(right))
         return self._apply("add", quotient, str(-shift)) if shift else quotient
 

@@ -6,34 +6,58 @@ This is what every LLVM back end shares. `cpu_printer` and `ptx_printer` add sig
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import count
 
+from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import Expr
 from buildtc.kernels import ir
 from buildtc.kernels.ir import Statement, Var
 from buildtc.toolchains.indices import Indices
 
-_TYPES = {"float32": ("float", "f32")}
-_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "abs": "fabs", "max": "maximum", "min": "minimum"}
-_REDUCTIONS = {"reduce_add": "fadd", "reduce_max": "fmaximum", "reduce_min": "fminimum"}
+_FLOATS = {"float32": "float", "float64": "double"}
+# By the first letter of the type: float, signed integer, unsigned integer.
+_INSTRUCTIONS = {
+    "f": {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"},
+    "i": {"div": "sdiv", "shr": "ashr"},
+    "u": {"div": "udiv", "shr": "lshr"},
+}
+_SAME_FOR_INTEGERS = ("add", "sub", "mul", "and", "or", "xor", "shl")
+_COMPARISONS = {
+    "f": {"less": "fcmp olt", "less_equal": "fcmp ole", "equal": "fcmp oeq"},
+    "i": {"less": "icmp slt", "less_equal": "icmp sle", "equal": "icmp eq"},
+    "u": {"less": "icmp ult", "less_equal": "icmp ule", "equal": "icmp eq"},
+}
+_INTRINSICS = {
+    "f": {"fma": "fmuladd", "sqrt": "sqrt", "abs": "fabs", "max": "maximum", "min": "minimum"},
+    "i": {"max": "smax", "min": "smin"},
+    "u": {"max": "umax", "min": "umin"},
+}
+_FLOAT_REDUCTIONS = {"add": "fadd", "mul": "fmul", "max": "fmaximum", "min": "fminimum"}
 _INDEX_INSTRUCTIONS = {"add": "add nsw", "mul": "mul nsw", "div": "udiv", "below": "icmp ult"}
-_ROUNDER = 1.5 * 2**23  # Adding this leaves no fraction bits in a float32.
+_ROUNDERS = {"float32": 1.5 * 2**23, "float64": 1.5 * 2**52}  # Adding one leaves no fraction bits.
+
+
+def element_type(dtype: str) -> str:
+    return _FLOATS.get(dtype) or f"i{8 * ITEM_BYTES[dtype]}"
 
 
 def vector_type(var: Var) -> str:
-    return f"<{var.lanes} x {_TYPES[var.dtype][0]}>"
+    return f"<{var.lanes} x {element_type(var.dtype)}>"
 
 
 def suffix(var: Var) -> str:
-    return f"v{var.lanes}{_TYPES[var.dtype][1]}"
+    return f"v{var.lanes}{'f' if var.dtype in _FLOATS else 'i'}{8 * ITEM_BYTES[var.dtype]}"
 
 
 def splat(var: Var, value: float) -> str:
     """LLVM writes a float32 as the double that has the same value."""
-    return f"splat ({_TYPES[var.dtype][0]} 0x{struct.pack('>d', ir.as_float32(value)).hex()})"
+    if var.dtype not in _FLOATS:
+        half = 256 ** ITEM_BYTES[var.dtype] // 2
+        return f"splat ({element_type(var.dtype)} {(int(value) + half) % (2 * half) - half})"
+    value = ir.as_float32(value) if var.dtype == "float32" else value
+    return f"splat ({_FLOATS[var.dtype]} 0x{struct.pack('>d', value).hex()})"
 
 
 @cache
@@ -50,7 +74,8 @@ def _assigned(body: Sequence[Statement]) -> Iterator[Var]:
 
 
 class Printer:
-    def __init__(self, index_type: str) -> None:
+    def __init__(self, kernel: ir.Kernel, index_type: str) -> None:
+        self.kernel = kernel
         self.index_type, self.indices = index_type, Indices(self._index_operation)
         self.lines: list[str] = []
         self.values: dict[Var, str] = {}
@@ -65,6 +90,20 @@ class Printer:
     def particular(self, statement: Statement) -> None:
         """Print a statement that differs between back ends: a shared loop, or any that touches memory."""
         raise NotImplementedError(statement)
+
+    def fail(self) -> None:
+        """Set the context's error word."""
+        raise NotImplementedError
+
+    def first(self, var: Var) -> str:
+        return self.emit(f"extractelement {self.typed(var)}, i32 0")
+
+    def _resize(self, value: str, source: str, target: str) -> str:
+        return (
+            value
+            if source == target
+            else self.emit(f"{'sext' if target == 'i64' else 'trunc'} {source} {value} to {target}")
+        )
 
     def function(self, head: str) -> str:
         return "\n".join([f"{head} {{", "entry:", *self.lines, "ret void", "}", *sorted(self._declarations), ""])
@@ -90,10 +129,11 @@ class Printer:
         """A base that neighbouring accesses share, plus a constant that becomes a displacement."""
         start = self.pointer(operand)
         kind = start.rpartition(" ")[0]
+        element = "float" if operand == ir.SHARED else element_type(self.kernel.dtypes[operand])
 
         def step(pointer: str, distance: Expr) -> str:
             index = self.indices.value(distance)
-            return f"{kind} {self.emit(f'getelementptr float, {pointer}, {self.index_type} {index}')}"
+            return f"{kind} {self.emit(f'getelementptr {element}, {pointer}, {self.index_type} {index}')}"
 
         base = self.indices.once((operand, offset.terms), lambda: step(start, Expr(offset.terms, 0)))
         return step(base, Expr((), offset.constant))
@@ -109,6 +149,13 @@ class Printer:
                         self.values[target] = self.emit(f"shufflevector {pair}, {constants('i32', picks)}")
                     case ir.Let(name, value):
                         self.indices.symbols[name] = self.indices.value(value)
+                    case ir.FromIndex(target, value):
+                        wide = self._resize(self.indices.value(value), self.index_type, "i64")
+                        self.values[target] = self.emit(f"insertelement <1 x i64> poison, i64 {wide}, i32 0")
+                    case ir.ToIndex(name, source):
+                        self.indices.symbols[name] = self._resize(self.first(source), "i64", self.index_type)
+                    case ir.FailIf(condition):
+                        self.branch(self.emit(f"icmp ne i8 {self.first(condition)}, 0"), [], self.fail)
                     case ir.Loop(_, extent, False):
                         self.loop(statement, "0", self.indices.value(extent))
                     case ir.If(guards, inside):
@@ -125,38 +172,67 @@ class Printer:
         )
 
     def _compute(self, statement: ir.Compute) -> str:
-        target, op = statement.target, statement.op
-        vector, element = vector_type(target), _TYPES[target.dtype][0]
-        args = [self.values[arg] if isinstance(arg, Var) else splat(target, arg) for arg in statement.args]
+        target, op, typical = statement.target, statement.op, statement.typical
+        vector, family, mask = vector_type(typical), typical.dtype[0], f"<{target.lanes} x i1>"
+        args = [self.values[arg] if isinstance(arg, Var) else splat(typical, arg) for arg in statement.args]
         if op == "copy":
             return args[0]
-        if op in _INSTRUCTIONS:
-            return self.emit(f"{_INSTRUCTIONS[op]} {vector} {args[0]}, {args[1]}")
-        if op in _INTRINSICS:
-            return self.call(vector, f"{_INTRINSICS[op]}.{suffix(target)}", *(f"{vector} {arg}" for arg in args))
-        if op == "pick":
-            less = self.emit(f"fcmp olt {vector} {args[0]}, {args[1]}")
-            return self.emit(f"select <{target.lanes} x i1> {less}, {vector} {args[2]}, {vector} {args[3]}")
-        if op == "round":  # Plain SSE has no instruction for it.
-            rounder = splat(target, _ROUNDER)
-            return self.emit(f"fsub {vector} {self.emit(f'fadd {vector} {args[0]}, {rounder}')}, {rounder}")
-        if op == "pow2":  # The sum holds the biased exponent in its lowest bits.
-            whole = f"<{target.lanes} x i32>"
-            biased = self.emit(f"fadd {vector} {args[0]}, {splat(target, 2.0**23 + 127)}")
-            bits = self.emit(f"shl {whole} {self.emit(f'bitcast {vector} {biased} to {whole}')}, splat (i32 23)")
-            return self.emit(f"bitcast {whole} {bits} to {vector}")
-        if op == "join":
-            joined = "poison"
-            for lane, arg in enumerate(args):
-                scalar = self.emit(f"extractelement <1 x {element}> {arg}, i32 0")
-                joined = self.emit(f"insertelement {vector} {joined}, {element} {scalar}, i32 {lane}")
-            return joined
-        (source,) = statement.args
-        assert isinstance(source, Var)
-        start = [f"{element} -0.0"] if op == "reduce_add" else []
-        intrinsic = f"vector.reduce.{_REDUCTIONS[op]}.{suffix(source)}"
-        scalar = self.call(element, intrinsic, *start, self.typed(source), flags="reassoc ")
-        return self.emit(f"insertelement {vector} poison, {element} {scalar}, i32 0")
+        if instruction := _INSTRUCTIONS[family].get(op, op if op in _SAME_FOR_INTEGERS else None):
+            return self.emit(f"{instruction} {vector} {args[0]}, {args[1]}")
+        if op in _INTRINSICS[family]:
+            return self.call(vector, f"{_INTRINSICS[family][op]}.{suffix(target)}", *(f"{vector} {a}" for a in args))
+        if op in _COMPARISONS[family] or op == "pick":
+            test = self.emit(f"{_COMPARISONS[family]['less' if op == 'pick' else op]} {vector} {args[0]}, {args[1]}")
+            if op == "pick":
+                return self.emit(f"select {mask} {test}, {vector} {args[2]}, {vector} {args[3]}")
+            return self.emit(f"zext {mask} {test} to {vector_type(target)}")
+        match op:
+            case "select":
+                test = self.emit(f"icmp ne <{target.lanes} x i8> {args[0]}, zeroinitializer")
+                return self.emit(f"select {mask} {test}, {vector} {args[1]}, {vector} {args[2]}")
+            case "fma":
+                return self.emit(f"add {vector} {self.emit(f'mul {vector} {args[0]}, {args[1]}')}, {args[2]}")
+            case "abs":
+                return (
+                    args[0]
+                    if family == "u"
+                    else self.call(vector, f"abs.{suffix(target)}", f"{vector} {args[0]}", "i1 0")
+                )
+            case "round":  # Plain SSE has no instruction for it.
+                rounder = splat(target, _ROUNDERS[target.dtype])
+                return self.emit(f"fsub {vector} {self.emit(f'fadd {vector} {args[0]}, {rounder}')}, {rounder}")
+            case "cast" | "bitcast":
+                return self._cast(op, typical, target)
+            case "join":
+                element, joined = element_type(target.dtype), "poison"
+                for lane, arg in enumerate(args):
+                    scalar = self.emit(f"extractelement <1 x {element}> {arg}, i32 0")
+                    joined = self.emit(f"insertelement {vector} {joined}, {element} {scalar}, i32 {lane}")
+                return joined
+        return self._reduce(op.removeprefix("reduce_"), typical)
+
+    def _cast(self, op: str, source: Var, target: Var) -> str:
+        before, after = source.dtype[0], target.dtype[0]
+        growth = ITEM_BYTES[target.dtype] - ITEM_BYTES[source.dtype]
+        if op == "bitcast" or (not growth and (before == "f") == (after == "f")):
+            instruction = "bitcast"
+        elif before == after == "f":
+            instruction = "fpext" if growth > 0 else "fptrunc"
+        elif before == "f":
+            intrinsic = f"fpto{'s' if after == 'i' else 'u'}i.sat.{suffix(target)}.{suffix(source)}"
+            return self.call(vector_type(target), intrinsic, self.typed(source))
+        else:
+            sign = "s" if before == "i" else "u"
+            instruction = f"{sign}itofp" if after == "f" else "trunc" if growth < 0 else f"{sign.replace('u', 'z')}ext"
+        return self.emit(f"{instruction} {self.typed(source)} to {vector_type(target)}")
+
+    def _reduce(self, combine: str, source: Var) -> str:
+        element, floats = element_type(source.dtype), source.dtype in _FLOATS
+        name = _FLOAT_REDUCTIONS[combine] if floats else _INTRINSICS[source.dtype[0]].get(combine, combine)
+        start = [f"{element} {'-0.0' if name == 'fadd' else '1.0'}"] * (name in ("fadd", "fmul"))
+        intrinsic = f"vector.reduce.{name}.{suffix(source)}"
+        scalar = self.call(element, intrinsic, *start, self.typed(source), flags="reassoc " * floats)
+        return self.emit(f"insertelement <1 x {element}> poison, {element} {scalar}, i32 0")
 
     def _start(self, label: str) -> None:
         self.lines.append(f"{label}:")
@@ -175,11 +251,12 @@ class Printer:
         self._start(label)
         self.values |= {var: self.emit(phi) for var, phi in phis.items()}
 
-    def branch(self, condition: str, body: Sequence[Statement]) -> None:
+    def branch(self, condition: str, body: Sequence[Statement], then: Callable[[], None] = lambda: None) -> None:
         label, entered_from, before = f"if{next(self._numbers)}", self._label, self._carried(body)
         self.lines.append(f"br i1 {condition}, label %{label}, label %{label}.end")
         self._start(label)
         self.block(body)
+        then()
         self.lines.append(f"br label %{label}.end")
         self._leave(f"{label}.end", before, entered_from)
 

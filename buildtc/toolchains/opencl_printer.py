@@ -6,12 +6,15 @@ import math
 from collections.abc import Sequence
 from itertools import count
 
+from buildtc.artifacts.dtypes import ITEM_BYTES, is_float
 from buildtc.artifacts.expressions import Expr
 from buildtc.kernels import ir
 from buildtc.kernels.ir import Kernel, Statement, Var
 from buildtc.toolchains.indices import Indices
 
-_TYPES = {"float32": "float"}
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_TYPES = {"float32": "float", "float64": "double"}
+_TYPES |= {f"{sign}int{8 * size}": sign + name for sign in ("", "u") for size, name in _INTEGERS.items()}
 _OPERATIONS = {
     "copy": "{0}",
     "add": "{0} + {1}",
@@ -25,8 +28,20 @@ _OPERATIONS = {
     "max": "(isnan({0}) | ({0} > {1})) ? {0} : {1}",
     "min": "(isnan({0}) | ({0} < {1})) ? {0} : {1}",
     "pick": "({0} < {1}) ? {2} : {3}",
-    "pow2": "as_float{lanes}(as_uint{lanes}(convert_int{lanes}({0}) + 127) << 23)",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "shl": "{0} << {1}",
+    "shr": "{0} >> {1}",
+    # A comparison of vectors gives -1 in integers of their width, and of scalars 1.
+    "less": "convert_uchar{lanes}({0} < {1}) & (uchar)1",
+    "less_equal": "convert_uchar{lanes}({0} <= {1}) & (uchar)1",
+    "equal": "convert_uchar{lanes}({0} == {1}) & (uchar)1",
+    "select": "(convert_{mask}({0}) != ({mask})(0)) ? {1} : {2}",
+    "cast": "convert_{type}{saturate}({0})",
+    "bitcast": "as_{type}({0})",
 }
+_INTEGER_OPERATIONS = _OPERATIONS | {"abs": "as_{type}(abs({0}))", "max": "max({0}, {1})", "min": "min({0}, {1})"}
 _INDEX_OPERATIONS = {
     "add": "{0} + {1}",
     "mul": "{0} * {1}",
@@ -52,10 +67,12 @@ def _type(var: Var) -> str:
     return _TYPES[var.dtype] + _lanes(var.lanes)
 
 
-def _literal(value: float) -> str:
-    value = ir.as_float32(value)
+def _literal(value: float, dtype: str) -> str:
+    if not is_float(dtype):
+        return f"({_TYPES[dtype]}){int(value) % 2**64}UL"
+    value = ir.as_float32(value) if dtype == "float32" else value
     if math.isfinite(value):
-        return f"{value:.9e}f"
+        return f"{value:.9e}f" if dtype == "float32" else f"{value:.17e}"
     return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
 
 
@@ -76,15 +93,18 @@ class _Printer:
         parameters = [
             f"{'read_only' if number else 'write_only'} image2d_t {_operand(number)}"
             if image
-            else f"global {'const ' * bool(number)}float *restrict {_operand(number)}"
-            for number, image in enumerate(kernel.images)
+            else f"global {'const ' * bool(number)}{_TYPES[dtype]} *restrict {_operand(number)}"
+            for number, (dtype, image) in enumerate(zip(kernel.dtypes, kernel.images, strict=True))
         ]
+        parameters += ["global int *context", "long step"] * kernel.uses_context
         self.lines.append(f"kernel __attribute__((reqd_work_group_size({kernel.threads}, 1, 1)))")
         self.lines.append(f"void {kernel.name}({', '.join(parameters)}) {{")
         if kernel.shared:
             self._line(f"local float {_operand(ir.SHARED)}[{kernel.shared}] __attribute__((aligned(16)));")
         self._let(ir.THREAD, "get_local_id(0)")
         self._let(ir.GROUP, "get_group_id(0)")
+        for number in kernel.dims:
+            self._let(f"d{number}", f"context[{number + 1}]")
         self._statements(kernel.body)
         self.lines.append("}")
 
@@ -132,6 +152,12 @@ class _Printer:
                 case ir.WriteImage(operand, x, y, value):
                     place = f"(int2)((int){index(x)}, (int){index(y)})"
                     self._line(f"write_imagef({_operand(operand)}, {place}, v{value.number});")
+                case ir.FromIndex(target, position):
+                    self._set(target, index(position))
+                case ir.ToIndex(name, source):
+                    self._let(name, _lane(source, 0))
+                case ir.FailIf(condition):
+                    self._line(f"if ({_lane(condition, 0)}) atomic_xchg(context, (int)step);")
                 case ir.Barrier():
                     self._line("barrier(CLK_LOCAL_MEM_FENCE);")
                 case ir.Let(name, position):
@@ -150,24 +176,30 @@ class _Printer:
 
     def _compute(self, statement: ir.Compute) -> str:
         target, op, first = statement.target, statement.op, statement.args[0]
-        each = _TYPES[target.dtype] if op == "join" else _type(target)
-        args = [f"v{arg.number}" if isinstance(arg, Var) else f"({each})({_literal(arg)})" for arg in statement.args]
+        typical = statement.typical
+        operations = _OPERATIONS if is_float(typical.dtype) else _INTEGER_OPERATIONS
+        each = _TYPES[target.dtype] if op == "join" else _type(typical)
+        args = [
+            f"v{a.number}" if isinstance(a, Var) else f"({each})({_literal(a, typical.dtype)})" for a in statement.args
+        ]
         if op == "join":
             return f"({_type(target)})({', '.join(args)})"
         if op.startswith("reduce_") and isinstance(first, Var):
             self._set(target, _lane(first, 0))
             *steps, last = (
-                _OPERATIONS[op.removeprefix("reduce_")].format(f"v{target.number}", _lane(first, lane))
+                operations[op.removeprefix("reduce_")].format(f"v{target.number}", _lane(first, lane))
                 for lane in range(1, first.lanes)
             )
             for step in steps:
                 self._set(target, step)
             return last
-        return _OPERATIONS[op].format(*args, lanes=_lanes(target.lanes))
+        lanes, saturate = _lanes(target.lanes), "_sat" * (is_float(typical.dtype) and not is_float(target.dtype))
+        mask = _INTEGERS[ITEM_BYTES[target.dtype]] + lanes
+        return operations[op].format(*args, lanes=lanes, type=_type(target), mask=mask, saturate=saturate)
 
     def _whole(self, operand: int, offset: Expr, var: Var, qualifier: str) -> str | None:
         """The memory of a whole vector as one value, if it is aligned."""
-        if var.lanes > 4 or not offset.is_multiple_of(var.lanes):
+        if var.lanes * ITEM_BYTES[var.dtype] > 16 or not offset.is_multiple_of(var.lanes):
             return None
         space = "local" if operand == ir.SHARED else "global"
         return f"*({space} {qualifier}{_type(var)} *)({_operand(operand)} + {self.indices.value(offset)})"
@@ -181,7 +213,8 @@ class _Printer:
             unaligned = f"vload{target.lanes}(0, &{self._element(load.operand, load.offset)})"
             return self._whole(load.operand, load.offset, target, "const ") or unaligned
         elements = [self._element(load.operand, load.offset + lane) for lane in range(load.active)]
-        return f"({_type(target)})({', '.join(elements + [_literal(load.fill)] * (target.lanes - load.active))})"
+        elements += [_literal(load.fill, target.dtype)] * (target.lanes - load.active)
+        return f"({_type(target)})({', '.join(elements)})"
 
     def _store(self, store: ir.Store) -> None:
         value = store.value

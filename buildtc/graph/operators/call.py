@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from buildtc.artifacts.expressions import Dim, Undecided, as_dim
 from buildtc.errors import BuildtcError
 from buildtc.graph.evaluate import Array
 from buildtc.graph.primitives import Graph
@@ -25,8 +26,7 @@ class Call:
 
     def require(self, holds: object, message: str) -> None:
         """A constraint of the operator's shape function."""
-        if not holds:
-            raise BuildtcError(f"{message}.")
+        self.graph.require(holds, message)
 
     def finish(self) -> None:
         self.require(not self._unread_attributes, f"attributes {sorted(self._unread_attributes)} are not supported")
@@ -46,6 +46,13 @@ class Call:
         return [self.input(number) for number in range(max(1, len(self._inputs)))]
 
     def known(self, number: int) -> Array:
+        """Plain numbers. `known_sizes` also takes expressions of run-time dimensions."""
+        value = self._known(number)
+        if value.dtype == object:
+            raise Undecided
+        return value
+
+    def _known(self, number: int) -> Array:
         value = self.graph.value(self.input(number))
         if value is None:
             raise BuildtcError(
@@ -53,10 +60,13 @@ class Call:
             )
         return value
 
+    def known_sizes(self, number: int) -> tuple[Dim, ...]:
+        value = self._known(number)
+        self.require(value.dtype.kind in "iuO" and value.ndim <= 1, f"input {number} must be a list of integers")
+        return tuple(map(as_dim, value.reshape(-1).tolist()))
+
     def known_ints(self, number: int) -> tuple[int, ...]:
-        value = self.known(number)
-        self.require(value.dtype.kind in "iu" and value.ndim <= 1, f"input {number} must be a list of integers")
-        return tuple(value.reshape(-1).tolist())
+        return tuple(map(int, self.known_sizes(number)))
 
     def attribute(self, name: str, kind: type[T], default: T | None = None) -> T:
         """The attribute is required if there is no default."""
@@ -71,11 +81,16 @@ class Call:
         self.require(all(isinstance(value, int) for value in values), f"attribute {name!r} must hold integers")
         return values
 
-    def moved_ints(self, name: str, since: int, number: int, default: Sequence[int] | None = None) -> tuple[int, ...]:
+    def moved_sizes(self, name: str, since: int, number: int, default: Sequence[Dim] | None = None) -> tuple[Dim, ...]:
         """A list that was an attribute until opset `since` made it input `number`."""
-        if self.opset < since:
-            return self.ints(name, default)
-        return tuple(default) if default is not None and not self.optional(number) else self.known_ints(number)
+        if default is not None and not (
+            name in self.operation.attributes if self.opset < since else self.optional(number)
+        ):
+            return tuple(default)
+        return self.ints(name) if self.opset < since else self.known_sizes(number)
+
+    def moved_ints(self, name: str, since: int, number: int, default: Sequence[int] | None = None) -> tuple[int, ...]:
+        return tuple(map(int, self.moved_sizes(name, since, number, default)))
 
     def dim(self, axis: int, rank: int) -> int:
         self.require(-rank <= axis < rank, f"axis {axis} is out of range for {rank} dimensions")

@@ -28,19 +28,21 @@ def constant(call: Call) -> View:
 @operator("ConstantOfShape")
 def constant_of_shape(call: Call) -> View:
     shape, value = (
-        call.known_ints(0),
+        call.known_sizes(0),
         call.graph.stored(call.attribute("value", Stored, Stored("float32", (), bytes(4)))),
     )
     check_size(shape)
     call.require(set(value.shape) <= {1}, "the value must have one element")
-    call.require(all(extent >= 0 for extent in shape), "the shape must not be negative")
+    for extent in shape:
+        call.require(extent >= 0, "the shape must not be negative")
     return value.reshaped([]).broadcast(shape)
 
 
 @operator("Shape")
 def shape(call: Call) -> View:
     x = call.input()
-    return call.graph.literal(x.shape[call.attribute("start", int, 0) : call.attribute("end", int, x.rank)], "int64")
+    sizes = x.shape[call.attribute("start", int, 0) : call.attribute("end", int, x.rank)]
+    return call.graph.literal(np.fromiter(sizes, object), "int64")
 
 
 @operator("Cast")
@@ -49,12 +51,7 @@ def cast(call: Call) -> View:
     call.attribute("saturate", int, 1)  # These two concern 8-bit floats only.
     call.attribute("round_mode", str, "up")
     call.require(to in DTYPES, f"a cast to element type {to} is not supported")
-    dtype = DTYPES[to][0]
-    if dtype == x.dtype:
-        return x
-    call.require(call.graph.value(x) is not None, f"a cast from {x.dtype} to {dtype} is supported for shapes only")
-    with np.errstate(all="ignore"):
-        return call.graph.literal(call.known(0).astype(dtype), dtype)
+    return call.graph.cast(x, DTYPES[to][0])
 
 
 @operator("Ceil", "Floor")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from buildtc.artifacts.expressions import same
 from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.operators.movement import padded
 from buildtc.graph.operators.window import inside, slides
@@ -18,8 +19,8 @@ def conv(call: Call) -> View:
     graph, x, weights, bias = call.graph, call.input(0), call.input(1), call.optional(2)
     groups = call.attribute("group", int, 1)
     call.require(x.rank >= 3 and weights.rank == x.rank, "the input and the weights need the same 3 or more dimensions")
-    filters, depth, *kernel = weights.shape
-    call.require(groups > 0 and x.shape[1] == depth * groups, f"the weights expect {depth * groups} input channels")
+    filters, depth, *kernel = map(int, weights.shape)
+    call.require(groups > 0 and same(x.shape[1], depth * groups), f"the weights expect {depth * groups} input channels")
     call.require(filters % groups == 0, f"{filters} output channels do not divide into {groups} groups")
     call.require(list(call.ints("kernel_shape", kernel)) == kernel, "kernel_shape disagrees with the weights")
     call.require(not bias or bias.shape == (filters,), f"the bias must have shape [{filters}]")
@@ -38,15 +39,16 @@ def conv(call: Call) -> View:
     guards = inside(window, positions)
     depthwise = groups > 1 and depth == 1 and per_group in _NARROW_GROUPS
     if guards and graph.copies_to_pad and not depthwise:
-        before = [max(0, -position.low) for position in positions]
-        after = [max(0, position.high + 1 - size) for position, size in zip(positions, x.shape[2:], strict=True)]
-        x = padded(graph, x, [0, 0, *before], [0, 0, *after], graph.literal(0))
+        before, after = [slide.before for slide in window], [slide.overhang for slide in window]
+        x = padded(graph, x, [0, 0, *before], [0, 0, *after], graph.literal(0, x.dtype))
         positions, guards = [position + shift for position, shift in zip(positions, before, strict=True)], ()
 
     data = graph.affine(x).at([batch.index, group * depth + taps[0].index, *positions])
     factors = (data, graph.affine(weights).at([output, *indices(taps)]))
     reduction = Reduction("add", taps, factors, guards, bias.at([output]) if bias else None)
-    return graph.reduce(shape, reduction, channel=1, over=(axes, [batch.index, output, *indices(spatial)]))
+    return graph.reduce(
+        shape, x.dtype, reduction, channel=1, windowed=True, over=(axes, [batch.index, output, *indices(spatial)])
+    )
 
 
 @operator("BatchNormalization")
@@ -60,7 +62,7 @@ def batch_normalization(call: Call) -> View:
     channels = x.shape[1] if x.rank > 1 else 1
     statistics = [call.input(number) for number in range(1, 5)]
     call.require(all(v.shape == (channels,) for v in statistics), f"the statistics must have shape [{channels}]")
-    gain, bias, mean, variance = statistics
+    gain, bias, mean, variance = (graph.cast(view, x.dtype) for view in statistics)
     epsilon = call.attribute("epsilon", float, 1e-5)
     scale = graph.apply("div", gain, graph.apply("sqrt", graph.apply("add", variance, epsilon)))
     shift = graph.apply("sub", bias, graph.apply("mul", mean, scale))

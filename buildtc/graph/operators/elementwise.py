@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from buildtc.graph.operators.call import Call, operator
-from buildtc.graph.primitives import Graph, broadcast_shape
+from buildtc.graph.primitives import Graph
 from buildtc.graph.views import View
 
 
@@ -72,7 +72,7 @@ def leaky_relu(call: Call) -> View:
 @operator("PRelu")
 def prelu(call: Call) -> View:
     x, slope = call.input(0), call.input(1)
-    call.require(broadcast_shape(x.shape, slope.shape) == x.shape, "the slope must broadcast to the input")
+    call.require(call.graph.broadcast_shape(x.shape, slope.shape) == x.shape, "the slope must broadcast to the input")
     return _leaky(call.graph, x, slope)
 
 

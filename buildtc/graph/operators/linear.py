@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from buildtc.artifacts.expressions import same
 from buildtc.graph.operators.call import Call, operator
-from buildtc.graph.primitives import broadcast_shape
 from buildtc.graph.views import View, whole
 from buildtc.kernels.nest import Axis, Reduction
 
 
 def _product(call: Call, left: View, right: View, bias: View | None = None) -> View:
-    call.require(left.shape[-1] == right.shape[-2], f"inner sizes {left.shape[-1]} and {right.shape[-2]} differ")
-    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
+    call.require(same(left.shape[-1], right.shape[-2]), f"inner sizes {left.shape[-1]} and {right.shape[-2]} differ")
+    batch = call.graph.broadcast_shape(left.shape[:-2], right.shape[:-2])
     shape = (*batch, left.shape[-2], right.shape[-1])
     *outer, row, column = whole(shape)
     inner = Axis("r0", left.shape[-1])
     factors = (
-        call.graph.affine(left).broadcast(batch + left.shape[-2:]).at([*outer, row, inner.index]),
-        call.graph.affine(right).broadcast(batch + right.shape[-2:]).at([*outer, inner.index, column]),
+        left.broadcast(batch + left.shape[-2:]).at([*outer, row, inner.index]),
+        right.broadcast(batch + right.shape[-2:]).at([*outer, inner.index, column]),
     )
     initial = bias.broadcast(shape).access if bias else None
-    return call.graph.reduce(shape, Reduction("add", (inner,), factors, (), initial), channel=len(shape) - 1)
+    return call.graph.reduce(
+        shape, left.dtype, Reduction("add", (inner,), factors, (), initial), channel=len(shape) - 1
+    )
 
 
 @operator("MatMul")
@@ -43,7 +45,9 @@ def gemm(call: Call) -> View:
     right = right.transposed([1, 0]) if call.attribute("transB", int, 0) else right
     alpha, beta = call.attribute("alpha", float, 1.0), call.attribute("beta", float, 1.0)
     shape = (left.shape[0], right.shape[1])
-    call.require(not bias or broadcast_shape(bias.shape, shape) == shape, f"C must broadcast to {list(shape)}")
+    call.require(
+        not bias or call.graph.broadcast_shape(bias.shape, shape) == shape, f"C must broadcast to {list(shape)}"
+    )
     if bias and beta != 1:
         bias = graph.apply("mul", bias, beta) if beta else None
     if alpha == 1:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from math import prod
 
-from buildtc.artifacts.expressions import Expr, maximum, minimum
+from buildtc.artifacts.expressions import Dim, Expr, as_dim, as_expr, ceil_div, maximum, minimum, product, same
+from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
-from buildtc.graph.primitives import Graph, broadcast_shape, check_size
+from buildtc.graph.primitives import Graph, check_size
 from buildtc.graph.views import View, whole
+from buildtc.kernels.nest import Guard
 
+_DEEPEST_VIEW = 1  # Levels of division in an index map. A deeper one costs more than a copy.
 _MOST_JOINED = 64  # Tensors that one kernel concatenates. An OpenCL kernel may have only 128 parameters.
 
 
@@ -29,22 +31,33 @@ def dropout(call: Call) -> View:
     return call.input()
 
 
-def _reshape(call: Call, shape: Sequence[int]) -> View:
+def _reshape(call: Call, shape: Sequence[Dim]) -> View:
     x = call.input()
     check_size(shape)
-    fits = prod(shape) == prod(x.shape) and all(extent >= 0 for extent in shape)
-    call.require(fits, f"{prod(x.shape)} elements do not make the shape {list(shape)}")
-    return call.graph.affine(x).reshaped(shape)
+    message = f"{x.size} elements do not make the shape {list(shape)}"
+    for extent in shape:
+        call.require(extent >= 0, message)
+    call.require(same(product(shape), x.size), message)
+    reshaped = x.reshaped(shape)
+    return reshaped if reshaped.depth <= _DEEPEST_VIEW or not x.depth else call.graph.copy(x).reshaped(shape)
 
 
 @operator("Reshape")
 def reshape(call: Call) -> View:
-    x, shape = call.input(), list(call.known_ints(1))
+    x, shape = call.input(), list(call.known_sizes(1))
     check_size(shape)
     if not call.attribute("allowzero", int, 0):
         shape = [x.shape[dim] if extent == 0 and dim < x.rank else extent for dim, extent in enumerate(shape)]
-    if shape.count(-1) == 1 and prod(shape) < 0 and prod(x.shape) % prod(shape) == 0:
-        shape[shape.index(-1)] = prod(x.shape) // -prod(shape)
+    for extent in shape:  # What 0 and -1 mean must be settled now.
+        call.require(isinstance(extent, int) or extent > 0, "a size that is known only at run time must be positive")
+    if shape.count(-1) == 1 and all(not isinstance(extent, int) or extent > 0 or extent == -1 for extent in shape):
+        ours, theirs = list(x.shape), [extent for extent in shape if extent != -1]
+        for extent in [extent for extent in theirs if isinstance(extent, Expr)]:
+            if extent in ours:
+                ours.remove(extent)
+                theirs.remove(extent)
+        rest = as_dim(product(ours) // product(theirs))
+        shape[shape.index(-1)] = rest if isinstance(rest, Expr) or rest * product(theirs) == product(ours) else -1
     return _reshape(call, shape)
 
 
@@ -52,15 +65,16 @@ def reshape(call: Call) -> View:
 def flatten(call: Call) -> View:
     shape, axis = call.input().shape, call.attribute("axis", int, 1)
     call.require(abs(axis) <= len(shape), f"axis {axis} is out of range for {len(shape)} dimensions")
-    return _reshape(call, [prod(shape[:axis]), prod(shape[axis:])])
+    return _reshape(call, [product(shape[:axis]), product(shape[axis:])])
 
 
 @operator("Squeeze")
 def squeeze(call: Call) -> View:
     shape = call.input().shape
-    ones = [dim for dim, extent in enumerate(shape) if extent == 1]
-    dims = call.dims(call.moved_ints("axes", 13, 1, default=ones), len(shape))
-    call.require(set(dims) <= set(ones), "only dimensions of size 1 can be squeezed")
+    dims = call.dims(call.moved_ints("axes", 13, 1, default=[]), len(shape))
+    dims = dims or [dim for dim, extent in enumerate(shape) if same(extent, 1)]
+    for dim in dims:
+        call.require(same(shape[dim], 1), "only dimensions of size 1 can be squeezed")
     return _reshape(call, [extent for dim, extent in enumerate(shape) if dim not in dims])
 
 
@@ -82,24 +96,35 @@ def transpose(call: Call) -> View:
 
 @operator("Expand")
 def expand(call: Call) -> View:
-    x, wanted = call.input(), call.known_ints(1)
+    x, wanted = call.input(), call.known_sizes(1)
     check_size(wanted)
-    call.require(all(extent >= 0 for extent in wanted), "the shape must not be negative")
-    return x.broadcast(broadcast_shape(x.shape, wanted))
+    for extent in wanted:
+        call.require(extent >= 0, "the shape must not be negative")
+    return x.broadcast(call.graph.broadcast_shape(x.shape, wanted))
 
 
 @operator("Slice")
 def slice_(call: Call) -> View:
-    x, starts, ends = call.input(), call.moved_ints("starts", 10, 1), call.moved_ints("ends", 10, 2)
+    x, starts, ends = call.input(), call.moved_sizes("starts", 10, 1), call.moved_sizes("ends", 10, 2)
     dims = call.dims(call.moved_ints("axes", 10, 3, default=range(len(starts))), x.rank)
     steps = call.moved_ints("steps", 10, 4, default=[1] * len(starts))
     call.require(len(starts) == len(ends) == len(dims) == len(steps), "starts, ends, axes and steps differ in length")
     call.require(all(steps), "a step must not be 0")
     for dim, start, end, step in zip(dims, starts, ends, steps, strict=True):
-        # Python's rule, but that a start before the beginning is the first element, whatever the direction.
-        chosen = range(x.shape[dim])[max(start, -x.shape[dim]) : end : step]
-        x = x.sliced(dim, chosen.start, len(chosen), step)
+        size, backwards = x.shape[dim], step < 0
+        first = minimum(maximum(_from_start(call, start, size), 0), size - backwards)
+        stop = minimum(maximum(_from_start(call, end, size), -backwards), size - backwards)
+        count = maximum(ceil_div((first - stop) if backwards else (stop - first), abs(step)), 0) if size != 0 else 0
+        x = x.sliced(dim, first, count, step if abs(step) < 2**31 else 1)
     return x
+
+
+def _from_start(call: Call, position: Dim, size: Dim) -> Dim:
+    """A negative position counts from the end. One that the bounds leave in doubt must not be negative."""
+    if (as_expr(position) < 0).decide():
+        return position + size
+    call.require(position >= 0, "a position that is known only at run time must not be negative")
+    return position
 
 
 @operator("Split")
@@ -107,55 +132,64 @@ def split(call: Call) -> list[View]:
     x, count = call.input(), len(call.operation.outputs)
     dim = call.dim(call.attribute("axis", int, 0), x.rank)
     call.require(call.attribute("num_outputs", int, count) == count, "num_outputs is not the number of outputs")
-    each = -(-x.shape[dim] // count)
-    sizes = call.moved_ints("split", 13, 1, default=[each] * (count - 1) + [x.shape[dim] - each * (count - 1)])
-    fits = len(sizes) == count and min(sizes) >= 0 and sum(sizes) == x.shape[dim]
-    call.require(fits, f"{list(sizes)} does not split {x.shape[dim]} elements into {count} outputs")
+    each = ceil_div(x.shape[dim], count)
+    sizes = call.moved_sizes("split", 13, 1, default=[each] * (count - 1) + [x.shape[dim] - each * (count - 1)])
+    for holds in (len(sizes) == count, same(sum(sizes), x.shape[dim]), *(size >= 0 for size in sizes)):
+        call.require(holds, f"{list(sizes)} does not split {x.shape[dim]} elements into {count} outputs")
     return [x.sliced(dim, end - size, size) for end, size in zip(accumulate(sizes), sizes, strict=True)]
 
 
 @operator("Gather")
 def gather(call: Call) -> View:
-    x, wanted = call.input(), call.known(1)
+    graph, x, wanted = call.graph, call.input(), call.input(1)
     dim = call.dim(call.attribute("axis", int, 0), x.rank)
-    size, picks = x.shape[dim], wanted.reshape(-1).tolist()
-    call.require(wanted.dtype.kind == "i" and all(-size <= p < size for p in picks), "an index is out of range")
-    shape = (*x.shape[:dim], *wanted.shape, *x.shape[dim + 1 :])
+    size, shape = x.shape[dim], (*x.shape[:dim], *wanted.shape, *x.shape[dim + 1 :])
     check_size(shape)
-    if (value := call.graph.value(x)) is not None:
-        return call.graph.literal(value.take(wanted, dim), x.dtype)
-    picks = [pick % size for pick in picks] or [0]
-    step = picks[1] - picks[0] if len(picks) > 1 else 1
-    evenly_spaced = picks == [picks[0] + step * number for number in range(len(picks))]
-    call.require(evenly_spaced, "only evenly spaced indices are supported")
-    return call.graph.affine(x).sliced(dim, picks[0], wanted.size, step).reshaped(shape)
+    call.require(wanted.dtype.startswith("int"), "the indices must be integers")
+    if (known := graph.value(wanted)) is not None:
+        picks = [_from_start(call, as_dim(pick), size) for pick in known.reshape(-1).tolist()]
+        for pick in dict.fromkeys(picks):
+            for holds in (pick >= 0, pick < size):
+                call.require(holds, "an index is out of range")
+        if (value := graph.value(x)) is not None and known.dtype != object:
+            return graph.literal(value.take(known, dim), x.dtype)
+        step = as_dim(picks[1] - picks[0]) if len(picks) > 1 else 1
+        if isinstance(step, int) and all(pick == picks[0] + step * n for n, pick in enumerate(picks)):
+            return graph.affine(x).sliced(dim, picks[0] if picks else 0, len(picks), step).reshaped(shape)
+    f = Formula(shape)
+    row = f.index_from(f.read(wanted, f.index[dim : dim + wanted.rank]), size)
+    return graph.compute(f, f.read(x, [*f.index[:dim], row, *f.index[dim + wanted.rank :]]))
 
 
 @operator("Concat")
 def concat(call: Call) -> View:
     views = call.inputs()
     dim = call.dim(call.attribute("axis", int), views[0].rank)
-    others = {(view.rank, view.shape[:dim], view.shape[dim + 1 :]) for view in views}
-    call.require(len(others) == 1, f"the shapes must be equal outside dimension {dim}")
+    call.require(len({view.rank for view in views}) == 1, "the inputs must have the same number of dimensions")
+    for other in (other for other in range(views[0].rank) if other != dim):
+        sizes = list(dict.fromkeys(view.shape[other] for view in views))
+        for size in sizes[1:]:
+            call.require(same(size, sizes[0]), f"the shapes must be equal outside dimension {dim}")
     return _joined(call.graph, views, dim)
 
 
 def _joined(graph: Graph, views: Sequence[View], dim: int) -> View:
     if len(views) > _MOST_JOINED:
-        views = [view for view in views if view.shape[dim]] or views[:1]
+        views = [view for view in views if view.shape[dim] != 0] or views[:1]
         parts = [_joined(graph, views[n : n + _MOST_JOINED], dim) for n in range(0, len(views), _MOST_JOINED)]
         return _joined(graph, parts, dim)
-    pieces, size = [], 0
+    pieces = []
+    size: Dim = 0
     for view in views:
         pieces.append(([size * (other == dim) for other in range(view.rank)], view))
         size += view.shape[dim]
     return graph.assemble([*views[0].shape[:dim], size, *views[0].shape[dim + 1 :]], pieces)
 
 
-def padded(graph: Graph, x: View, before: Sequence[int], after: Sequence[int], fill: View) -> View:
+def padded(graph: Graph, x: View, before: Sequence[Dim], after: Sequence[Dim], fill: View) -> View:
     """The input, and around it a slab of `fill` for each side of each dimension."""
     shape = [sum(sizes) for sizes in zip(before, x.shape, after, strict=True)]
-    pieces: list[tuple[Sequence[int], View]] = [(before, x)]
+    pieces: list[tuple[Sequence[Dim], View]] = [(before, x)]
     for dim in range(x.rank):
         for start, size in ((0, before[dim]), (before[dim] + x.shape[dim], after[dim])):
             corner = [*before[:dim], start] + [0] * (x.rank - dim - 1)
@@ -165,19 +199,21 @@ def padded(graph: Graph, x: View, before: Sequence[int], after: Sequence[int], f
 
 @operator("Pad")
 def pad(call: Call) -> View:
-    graph, x, pads = call.graph, call.input(), call.moved_ints("pads", 11, 1)
+    graph, x, pads = call.graph, call.input(), call.moved_sizes("pads", 11, 1)
     dims = call.dims(call.known_ints(3) if call.optional(3) else range(x.rank), x.rank)
     call.require(len(pads) == 2 * len(dims), f"pads must have {2 * len(dims)} entries")
-    before, after = [0] * x.rank, [0] * x.rank
+    before: list[Dim] = [0] * x.rank
+    after: list[Dim] = [0] * x.rank
     for dim, first, last in zip(dims, pads, pads[len(dims) :], strict=False):
-        kept = x.shape[dim] + min(first, 0) + min(last, 0)  # A negative pad crops.
+        kept = x.shape[dim] + minimum(first, 0) + minimum(last, 0)  # A negative pad crops.
         call.require(kept > 0, "the pads leave nothing of the input")
-        x, before[dim], after[dim] = x.sliced(dim, max(-first, 0), kept), max(first, 0), max(last, 0)
+        x = x.sliced(dim, maximum(-first, 0), kept)
+        before[dim], after[dim] = as_dim(maximum(first, 0)), as_dim(maximum(last, 0))
     mode = call.attribute("mode", str, "constant")
     call.require(mode in ("constant", "edge", "reflect", "wrap"), f"mode {mode!r} is unknown")
     fill = call.optional(2) or graph.literal(call.attribute("value", float, 0.0), x.dtype)
     call.require(set(fill.shape) <= {1}, "the value must be a scalar")
-    if not any(before + after):
+    if all(size == 0 for size in before + after):
         return x
     if mode == "constant":
         return padded(graph, x, before, after, fill.reshaped([]))
@@ -186,11 +222,11 @@ def pad(call: Call) -> View:
     return graph.affine(x).mapped(shape, [_source(mode, i - start, size) for i, start, size in sources])
 
 
-def _source(mode: str, position: Expr, size: int) -> Expr:
+def _source(mode: str, position: Expr, size: Dim) -> Expr:
     """The element that a position outside `range(size)` repeats."""
     if mode == "wrap":
         return position % size
-    if mode == "edge" or size == 1 or (position.low >= 0 and position.high < size):
+    if mode == "edge" or size == 1 or Guard(position, size).always:
         return minimum(maximum(position, 0), size - 1)
-    folded = position % (2 * size - 2)
-    return minimum(folded, folded * -1 + (2 * size - 2))
+    period = maximum(2 * size - 2, 1)
+    return minimum(position % period, period - position % period)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from buildtc.graph.evaluate import Array
+from buildtc.artifacts.expressions import ZERO, Expr, as_expr, ceil_div, maximum, minimum, product
+from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.operators.window import Slide, inside, slides
 from buildtc.graph.views import View, whole
@@ -20,7 +19,9 @@ def _pool(call: Call, combine: str) -> tuple[View, list[Slide]]:
     taps = axes_of(kernel, "r")
     positions = [slide.position(i, tap.index) for slide, i, tap in zip(window, spatial, taps, strict=True)]
     data = call.graph.affine(x).at([batch, channel, *positions])
-    return call.graph.reduce(shape, Reduction(combine, taps, (data,), inside(window, positions)), channel=1), window
+    return call.graph.reduce(
+        shape, x.dtype, Reduction(combine, taps, (data,), inside(window, positions)), channel=1, windowed=True
+    ), window
 
 
 @operator("MaxPool")
@@ -31,21 +32,19 @@ def max_pool(call: Call) -> View:
 
 @operator("AveragePool")
 def average_pool(call: Call) -> View:
-    graph = call.graph
     total, window = _pool(call, "add")
     with_padding = bool(call.attribute("count_include_pad", int, 0))
-    divisor = graph.literal(1)
-    for dim, slide in enumerate(window):
-        counts = _counts(slide, with_padding)
-        counts = counts[:1] if (counts == counts[0]).all() else counts
-        divisor = graph.apply("mul", divisor, graph.literal(counts.reshape([-1] + [1] * (len(window) - dim - 1))))
-    return graph.apply("div", total, divisor)
+    f = Formula([slide.outputs for slide in window])
+    count = product(_count(slide, output, with_padding) for slide, output in zip(window, f.index, strict=True))
+    divisor = call.graph.compute(f, f.cast(f.position(count), total.dtype)) if count.terms else count.constant
+    return call.graph.apply("div", total, divisor)
 
 
-def _counts(slide: Slide, with_padding: bool) -> Array:
-    """How many taps of each window count. What `ceil_mode` adds beyond the padding never does."""
-    low, high = (-slide.before, slide.size + slide.after) if with_padding else (0, slide.size)
-    starts = np.arange(slide.outputs) * slide.stride - slide.before
-
-    first, end = (np.clip(-((starts - limit) // slide.dilation), 0, slide.taps) for limit in (low, high))
-    return np.asarray(end - first).clip(1)
+def _count(slide: Slide, output: Expr, with_padding: bool) -> Expr:
+    """How many taps of a window count. What `ceil_mode` adds beyond the padding never does."""
+    if not slide.rounds_up and (with_padding or slide.before == slide.after == 0):
+        return as_expr(slide.taps)
+    start = slide.position(output, ZERO)
+    limits = (-slide.before, slide.size + slide.after) if with_padding else (0, slide.size)
+    first, end = (minimum(maximum(ceil_div(limit - start, slide.dilation), 0), slide.taps) for limit in limits)
+    return maximum(end - first, 1)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 
+from buildtc.artifacts.dtypes import is_float
+from buildtc.artifacts.expressions import Dim, as_dim, bound, ceil_div, minimum, product
+from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.primitives import Graph
 from buildtc.graph.views import View, whole
@@ -14,34 +16,37 @@ from buildtc.kernels.nest import Reduction, axes_of
 _LONGEST_SUM = 4096
 
 
-def _reduce(graph: Graph, combine: str, x: View, dims: Sequence[int]) -> View:
+def reduced(graph: Graph, combine: str, x: View, dims: Sequence[int]) -> View:
     """The reduced dimensions stay, with one element."""
     dims = [dim for dim in dims if x.shape[dim] != 1]
     if not dims:
         return x
     shape = [1 if dim in dims else extent for dim, extent in enumerate(x.shape)]
-    x = graph.affine(x)
-    if combine == "add" and prod(x.shape[dim] for dim in dims) > _LONGEST_SUM:
+    if combine == "add" and is_float(x.dtype) and bound(product(x.shape[dim] for dim in dims)) > _LONGEST_SUM:
         if len(dims) == 1:
             return _sum_in_blocks(graph, x, dims[0], shape)
-        return _reduce(graph, combine, _reduce(graph, combine, x, dims[:1]), dims[1:])
-    reduced = dict(zip(dims, axes_of([x.shape[dim] for dim in dims], "r"), strict=True))
-    index = [reduced[dim].index if dim in reduced else i for dim, i in enumerate(whole(shape))]
-    return graph.reduce(shape, Reduction(combine, tuple(reduced.values()), (x.at(index),)))
+        return reduced(graph, combine, reduced(graph, combine, x, dims[:1]), dims[1:])
+    axes = dict(zip(dims, axes_of([x.shape[dim] for dim in dims], "r"), strict=True))
+    index = [axes[dim].index if dim in axes else i for dim, i in enumerate(whole(shape))]
+    return graph.reduce(shape, x.dtype, Reduction(combine, tuple(axes.values()), (x.at(index),)))
 
 
-def _sum_in_blocks(graph: Graph, x: View, dim: int, shape: Sequence[int]) -> View:
-    count, left_over = divmod(x.shape[dim], _LONGEST_SUM)
-    split = [*x.shape[:dim], count, _LONGEST_SUM, *x.shape[dim + 1 :]]
-    blocks = x.sliced(dim, 0, count * _LONGEST_SUM).reshaped(split)
-    total = _reduce(graph, "add", _reduce(graph, "add", blocks, [dim + 1]), [dim]).reshaped(shape)
-    if not left_over:
-        return total
-    return graph.apply("add", total, _reduce(graph, "add", x.sliced(dim, count * _LONGEST_SUM, left_over), [dim]))
+def _sum_in_blocks(graph: Graph, x: View, dim: int, shape: Sequence[Dim]) -> View:
+    size = x.shape[dim]
+    if size % _LONGEST_SUM != 0:  # Zeros fill the last block.
+        f = Formula([ceil_div(n, _LONGEST_SUM) * _LONGEST_SUM if d == dim else n for d, n in enumerate(x.shape)])
+        inside = f.read(x, [minimum(i, size - 1) if d == dim else i for d, i in enumerate(f.index)])
+        x = graph.compute(f, f.apply("select", f.apply("less", f.position(f.index[dim]), f.position(size)), inside, 0))
+    blocks = x.reshaped([*x.shape[:dim], x.shape[dim] // _LONGEST_SUM, _LONGEST_SUM, *x.shape[dim + 1 :]])
+    return reduced(graph, "add", reduced(graph, "add", blocks, [dim + 1]), [dim]).reshaped(shape)
 
 
-def _mean(graph: Graph, x: View, dims: Sequence[int]) -> View:
-    return graph.apply("div", _reduce(graph, "add", x, dims), prod(x.shape[dim] for dim in dims))
+def mean(graph: Graph, x: View, dims: Sequence[int]) -> View:
+    total = reduced(graph, "add", x, dims)
+    f, count = Formula(total.shape), as_dim(product(x.shape[dim] for dim in dims))
+    return graph.compute(
+        f, f.apply("div", f.read(total), count if isinstance(count, int) else f.cast(f.position(count), x.dtype))
+    )
 
 
 @operator("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
@@ -52,9 +57,9 @@ def reduce(call: Call) -> View:
         axes = tuple(range(x.rank))
     dims = sorted(call.dims(axes, x.rank))
     if kind == "mean":
-        result = _mean(call.graph, x, dims)
+        result = mean(call.graph, x, dims)
     else:
-        result = _reduce(call.graph, "add" if kind == "sum" else kind, x, dims)
+        result = reduced(call.graph, "add" if kind == "sum" else kind, x, dims)
     if call.attribute("keepdims", int, 1):
         return result
     return result.reshaped([extent for dim, extent in enumerate(x.shape) if dim not in dims])
@@ -62,12 +67,12 @@ def reduce(call: Call) -> View:
 
 @operator("GlobalAveragePool")
 def global_average_pool(call: Call) -> View:
-    return _mean(call.graph, call.input(), range(2, call.input().rank))
+    return mean(call.graph, call.input(), range(2, call.input().rank))
 
 
 @operator("GlobalMaxPool")
 def global_max_pool(call: Call) -> View:
-    return _reduce(call.graph, "max", call.input(), range(2, call.input().rank))
+    return reduced(call.graph, "max", call.input(), range(2, call.input().rank))
 
 
 @operator("Softmax")
@@ -75,5 +80,5 @@ def softmax(call: Call) -> View:
     graph, x = call.graph, call.input()
     dim = call.dim(call.attribute("axis", int, -1 if call.opset >= 13 else 1), x.rank)
     dims = [dim] if call.opset >= 13 else range(dim, x.rank)  # Older opsets flatten from the axis on.
-    powers = graph.apply("exp", graph.apply("sub", x, _reduce(graph, "max", x, dims)))
-    return graph.apply("div", powers, _reduce(graph, "add", powers, dims))
+    powers = graph.apply("exp", graph.apply("sub", x, reduced(graph, "max", x, dims)))
+    return graph.apply("div", powers, reduced(graph, "add", powers, dims))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
 from itertools import chain, product
 from math import gcd, prod
 from typing import NamedTuple
 
-from buildtc.artifacts.expressions import ZERO, Expr
+from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_dim, bound, ceil_div, maximum
+from buildtc.artifacts.expressions import product as multiplied
 from buildtc.kernels.gpu.contraction import VECTOR, Product, shared_size
 from buildtc.kernels.gpu.reduction import split_groups
 from buildtc.kernels.nest import Axis, Nest, Reduction, volume
@@ -39,7 +40,7 @@ _STEP_LATENCY = 200  # A barrier, and what is left of a load's latency.
 
 
 class Grid(NamedTuple):
-    groups: int
+    groups: Dim
     shared: int  # Elements.
 
 
@@ -54,7 +55,10 @@ class Gpu:
 
     copies_to_pad = False  # A test is cheap beside a load, and a launch is not.
 
-    def schedule(self, nest: Nest, whole_vectors: bool) -> Scheduled:
+    def schedule(self, nest: Nest, whole_vectors: bool, float32: bool) -> Scheduled:
+        if not float32:  # Shared memory holds nothing else.
+            nest = with_lane_axis(nest, across=False)
+            return Scheduled(nest, _tiling(nest, self))
         return _schedule(nest, self, whole_vectors)
 
     def threads(self, nests: tuple[Scheduled, ...]) -> int:
@@ -66,18 +70,18 @@ class Gpu:
 
 def grid(spec: Spec) -> Grid:
     grids = [_grid(scheduled, spec.threads) for scheduled in spec.nests]
-    return Grid(max(groups for groups, _ in grids), max(shared for _, shared in grids))
+    return Grid(as_dim(reduce(maximum, (groups for groups, _ in grids))), max(shared for _, shared in grids))
 
 
 def _grid(scheduled: Scheduled, threads: int) -> Grid:
     nest, choice = scheduled.nest, scheduled.choice
     if isinstance(choice, Tiling):
-        return Grid(-(-prod(choice.tasks(nest).values()) // threads), 0)
+        return Grid(ceil_div(multiplied(choice.tasks(nest).values()), threads), 0)
     if isinstance(choice, Splitting):
         return Grid(split_groups(nest, choice), threads * choice.columns)
     axes = Product.of(nest)
-    shared = shared_size(choice.rows, choice.columns, choice.depth, choice.slices, volume(axes.depth))
-    return Grid(prod(axes.blocks(choice)), shared)
+    shared = shared_size(choice.rows, choice.columns, choice.depth, choice.slices, bound(volume(axes.depth)))
+    return Grid(multiplied(axes.blocks(choice)), shared)
 
 
 @cache
@@ -89,9 +93,9 @@ def _schedule(nest: Nest, gpu: Gpu, whole_vectors: bool) -> Scheduled:
             return Scheduled(across, splitting)
     nest = with_lane_axis(nest, across=False)
     choice: Staging | Splitting | None = None
-    if reduction and reduction.axes and is_outer_product(nest, reduction) and nest.axes[-1].extent > 1:
+    if reduction and reduction.axes and is_outer_product(nest, reduction) and nest.axes[-1].most > 1:
         choice = _staging(nest, reduction, gpu)
-    if reduction and not choice and not reduction.guards and not (whole_vectors and nest.axes[-1].extent % VECTOR):
+    if reduction and not choice and not reduction.guards and not (whole_vectors and nest.axes[-1].extent % VECTOR != 0):
         choice = _splitting(nest, reduction, gpu, across=False)
     return Scheduled(nest, choice or _tiling(nest, gpu))
 
@@ -106,17 +110,17 @@ def _tiling(nest: Nest, gpu: Gpu) -> Tiling:
     unrolled = unrolled_axes(nest.reduction) if nest.reduction else 0
     width = 1
     if unrolled and rank > 1:
-        plenty = volume(nest.axes) // (VECTOR * gpu.busy_threads)
-        width = even_size(nest.axes[-2].extent, min(max(plenty, 2), _WIDEST_WINDOW_TILE))
+        plenty = bound(volume(nest.axes)) // (VECTOR * gpu.busy_threads)
+        width = even_size(nest.axes[-2].most, min(max(plenty, 2), _WIDEST_WINDOW_TILE))
     return Tiling(VECTOR, (*[1] * rank, width, VECTOR)[-rank:], tuple(range(rank)), rank, unrolled)
 
 
 def _splitting(nest: Nest, reduction: Reduction, gpu: Gpu, across: bool) -> Splitting | None:
-    lanes = 1 if (reduction.axes if across else nest.axes)[-1].extent % VECTOR else VECTOR
+    lanes = 1 if (reduction.axes if across else nest.axes)[-1].extent % VECTOR != 0 else VECTOR
     width = 1 if across else lanes
-    tasks, count = volume(nest.axes) // width, volume(reduction.axes) * width // lanes
+    tasks, count = bound(volume(nest.axes)) // width, bound(volume(reduction.axes)) * width // lanes
     threads = min(_CORE_THREADS, gpu.max_threads, gpu.shared_bytes // (width * ELEMENT_BYTES))
-    if volume(reduction.axes) < _SHORTEST_SPLIT or threads < 2:
+    if bound(volume(reduction.axes)) < _SHORTEST_SPLIT or threads < 2:
         return None
     # Across, a whole plane reads adjacent elements. Otherwise split only as far as fills the device.
     wanted = max(gpu.busy_threads // tasks, gpu.plane * across, 1)
@@ -140,7 +144,7 @@ def _load_width(offset: Expr, along: Axis, guards: bool) -> int:
 def _staging(nest: Nest, reduction: Reduction, gpu: Gpu) -> Staging | None:
     """The block with the least estimated time, or None if the target's limits allow none."""
     axes, (left, right) = Product.of(nest), reduction.factors
-    batch, rows, columns, depth = volume(axes.batch), volume(axes.rows), axes.columns.extent, volume(axes.depth)
+    batch, rows, columns, depth = (bound(volume(part)) for part in (axes.batch, axes.rows, [axes.columns], axes.depth))
     guarded = any(guard.value.uses(axes.depth[-1].name) for guard in reduction.guards)
     widths = (_load_width(left.offset, axes.depth[-1], guarded), _load_width(right.offset, axes.columns, False))
 

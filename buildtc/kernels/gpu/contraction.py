@@ -11,10 +11,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from buildtc.artifacts.expressions import ZERO, Expr, symbol, unravel
+from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_expr, bound, ceil_div, symbol, unravel
 from buildtc.kernels import vectors
 from buildtc.kernels.gpu.reduction import place_of
 from buildtc.kernels.ir import GROUP, SHARED, THREAD, Builder, Var
+from buildtc.kernels.loops import left_overs
 from buildtc.kernels.nest import Axis, Guard, Nest, volume
 from buildtc.kernels.spec import Staging
 from buildtc.kernels.tile import Point, Tile
@@ -39,8 +40,9 @@ class Product(NamedTuple):
         batch = tuple(filter(nest.reduction.factors[1].uses, outer))
         return Product(batch, tuple(axis for axis in outer if axis not in batch), columns, nest.reduction.axes)
 
-    def blocks(self, staging: Staging) -> tuple[int, int, int]:
-        return volume(self.batch), -(-volume(self.rows) // staging.rows), -(-self.columns.extent // staging.columns)
+    def blocks(self, staging: Staging) -> tuple[Dim, Dim, Dim]:
+        rows, columns = ceil_div(volume(self.rows), staging.rows), ceil_div(self.columns.extent, staging.columns)
+        return volume(self.batch), rows, columns
 
 
 def stage_size(rows: int, columns: int, depth: int) -> int:
@@ -78,7 +80,7 @@ class _Contraction:
         self._batch = place_of(product.batch, batch)
         self._first_row, self._first_column = row_block * staging.rows, column_block * staging.columns
         self._thread = symbol(THREAD, staging.loaders + staging.workers)
-        self._steps = -(-volume(product.depth) // staging.depth)
+        self._steps = ceil_div(volume(product.depth), staging.depth)
         self._stage_size = stage_size(staging.rows, staging.columns, staging.depth)
         self._right_start = staging.rows * (staging.depth + VECTOR)
 
@@ -189,7 +191,7 @@ class _Contraction:
 
     def _load_only(self, step: Expr) -> None:
         staging = self._staging
-        if staging.loaders and step.low < self._steps:
+        if staging.loaders and step.low < bound(self._steps):
             with self._ir.within(self._thread, staging.loaders) as loader:
                 for operand in (operand for operand in (0, 1) if staging.specialised[operand]):
                     self._copy(operand, step, loader, staging.loaders)
@@ -199,7 +201,9 @@ class _Contraction:
         values wait in registers, so that their latency passes during the arithmetic in between."""
         ir, staging = self._ir, self._staging
         held: list[tuple[_Piece, Var, tuple[Guard, ...]]] = []
-        for operand in (operand for operand in (0, 1) if not staging.specialised[operand] and step.low < self._steps):
+        for operand in (
+            operand for operand in (0, 1) if not staging.specialised[operand] and step.low < bound(self._steps)
+        ):
             pieces = self._staging.pieces(operand)
             if staging.asynchronous or pieces * staging.widths[operand] > _MOST_HELD * staging.workers:
                 self._copy(operand, step, worker, staging.workers)
@@ -218,11 +222,17 @@ class _Contraction:
 
     def _finish(self, total: Var, row: Expr, column: Expr) -> None:
         ir, product = self._ir, self._product
-        whole, left_over = divmod(product.columns.extent, VECTOR)
-        for first, count, active in ((0, whole, VECTOR), (whole, 1, left_over)):
-            if count and active:
-                vector = (self._first_column + column) // VECTOR - first
-                with ir.within(self._first_row + row, volume(product.rows)) as m, ir.within(vector, count) as number:
-                    n = (number + first) * VECTOR + symbol(vectors.LANE, active)
-                    point = Point(self._batch | place_of(product.rows, m) | {product.columns.name: n}, active)
-                    Tile(ir, self._nest, VECTOR, [point]).finish_partial(self._reduction, [total])
+        vector, whole = (self._first_column + column) // VECTOR, product.columns.extent // VECTOR
+
+        def finish(start: Expr, active: int) -> None:
+            column = {product.columns.name: start + symbol(vectors.LANE, active)}
+            point = Point(self._batch | place_of(product.rows, m) | column, active)
+            Tile(ir, self._nest, VECTOR, [point]).finish_partial(self._reduction, [total])
+
+        with ir.within(self._first_row + row, volume(product.rows)) as m:
+            if bound(whole):
+                with ir.within(vector, whole) as number:
+                    finish(number * VECTOR, VECTOR)
+            for _, active in left_overs(ir, product.columns.extent, VECTOR, exact=True):
+                with ir.when(Guard(vector - whole, 1)):
+                    finish(as_expr(whole * VECTOR), active)

@@ -12,8 +12,8 @@ from buildtc.kernels.ir import SHARED, Builder, Extract, ReadImage, Var, WriteIm
 class ImageBuilder(Builder):
     """Turns the loads and stores of image operands into reads and writes of whole pixels."""
 
-    def __init__(self, widths: Sequence[int]) -> None:
-        super().__init__()
+    def __init__(self, dtypes: Sequence[str], widths: Sequence[int]) -> None:
+        super().__init__(dtypes)
         self._widths = widths
 
     def load(self, operand: int, offset: Expr, lanes: int = 1, active: int = 1, fill: float = 0.0) -> Var:
@@ -26,7 +26,7 @@ class ImageBuilder(Builder):
         for position in (offset + lane for lane in range(active)):
             if position // TEXEL not in pixels:
                 pixels[position // TEXEL] = self._pixel(operand, position // TEXEL)
-            elements.append(self.variable(1))
+            elements.append(self.variable(1, "float32"))
             self.body.append(Extract(elements[-1], pixels[position // TEXEL], position % TEXEL))
         return self.join(elements, lanes, fill) if lanes > 1 else elements[0]
 
@@ -41,7 +41,7 @@ class ImageBuilder(Builder):
         self.body.append(WriteImage(operand, *self._coordinates(operand, offset // TEXEL), value))
 
     def _pixel(self, operand: int, number: Expr) -> Var:
-        target = self.variable(TEXEL)
+        target = self.variable(TEXEL, "float32")
         self.body.append(ReadImage(target, operand, *self._coordinates(operand, number)))
         return target
 

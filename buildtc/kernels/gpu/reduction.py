@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from buildtc.artifacts.expressions import Expr, symbol, unravel
+from buildtc.artifacts.expressions import Dim, Expr, ceil_div, symbol, unravel
 from buildtc.kernels.ir import GROUP, SHARED, THREAD, Builder
 from buildtc.kernels.nest import Axis, Guard, Nest, volume
-from buildtc.kernels.scalar import IDENTITY
 from buildtc.kernels.spec import Splitting
 from buildtc.kernels.tile import Point, Tile
 from buildtc.kernels.vectors import LANE
@@ -16,8 +15,8 @@ from buildtc.kernels.vectors import LANE
 _RADIX = 8  # Parts that one thread combines between two barriers.
 
 
-def split_groups(nest: Nest, splitting: Splitting) -> int:
-    return -(-volume(nest.axes) // (splitting.columns * splitting.points))
+def split_groups(nest: Nest, splitting: Splitting) -> Dim:
+    return ceil_div(volume(nest.axes), splitting.columns * splitting.points)
 
 
 def place_of(axes: Sequence[Axis], position: Expr) -> dict[str, Expr]:
@@ -37,7 +36,7 @@ def emit_split(ir: Builder, nest: Nest, splitting: Splitting) -> None:
     valid = Guard(task, volume(nest.axes) // width)
     tile = Tile(ir, nest, width, [Point(place_of(nest.axes, task * width + symbol(LANE, width)), width)])
 
-    total = ir.constant(IDENTITY[reduction.combine], splitting.lanes)
+    total = tile.empty(reduction, splitting.lanes)
     stride = splitting.lanes // width
     count = volume(reduction.axes) // stride
     with ir.when(valid), ir.share(count, part, splits) as position:

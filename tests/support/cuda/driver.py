@@ -350,10 +350,13 @@ class Driver:
 
     def _launch(self, function, blocks, threads, pointers):
         self._get("module", function.module)
+        count = len(pointers) - function.kernel.takes_step
+        pointers, numbers = pointers[:count], pointers[count:]
         memories = [self._allocation(pointer, 0)[1] for pointer in pointers]
         bounds = [(memory.ctypes.data, memory.ctypes.data + memory.size) for memory in memories]
         try:
-            function.kernel.launch(blocks, threads, [pointer - _DEVICE_SPACE for pointer in pointers], bounds)
+            arguments = [pointer - _DEVICE_SPACE for pointer in pointers] + numbers
+            function.kernel.launch(blocks, threads, arguments, bounds + [(0, 0)] * len(numbers))
         except KernelFault as fault:
             raise Refusal(ILLEGAL_ADDRESS, str(fault)) from None
 

@@ -1,11 +1,13 @@
 """Launches kernels that were retargeted to the host."""
 
 import ctypes
+from math import prod
 
 import numpy as np
 
 from buildtc.runtime.launches import read_graph
 from buildtc.runtime.metadata import parse_metadata
+from buildtc.runtime.signature import Signature
 
 ALIGNMENT = 256  # Of what cuMemAlloc returns.
 
@@ -20,6 +22,7 @@ class Kernel:
         self._launch.restype = ctypes.c_char_p
         self._record = (ctypes.c_uint64 * 4).in_dll(library, f"{name}_kernel")
         *_, self.shared_bytes, self.parameters = self._record
+        self.takes_step = ctypes.c_uint64.in_dll(library, f"{name}_takes_step").value  # As its last parameter.
 
     def launch(self, blocks, threads, pointers, bounds):
         """`bounds` has the start and end of the memory that each pointer may reach."""
@@ -42,6 +45,7 @@ class HostModel:
         self._library = ctypes.CDLL(library)
         self.metadata = metadata = parse_metadata((folder / "metadata.json").read_bytes())
         self._storage, self._launches = read_graph((folder / "graph.json").read_bytes())
+        self._signature = Signature(metadata, (folder / "graph.json").read_bytes())
         weights = np.fromfile(folder / "weights.bin", np.uint8)
         self._inputs, self._outputs = (
             {info.name: self._array(info) for info in infos} for infos in (metadata.inputs, metadata.outputs)
@@ -54,8 +58,10 @@ class HostModel:
         return poisoned(np.empty(info.shape, info.dtype).nbytes).view(info.dtype).reshape(info.shape)
 
     def run(self, feeds):
+        sizes = self._signature.sizes([feeds[name] for name in self._inputs])
+        words = np.array([0, *sizes.dims.values()], np.int32)
         for name, array in self._inputs.items():
-            array[...] = feeds[name]
+            array.reshape(-1)[: np.size(feeds[name])] = np.ravel(feeds[name])
         arguments = [*self._inputs.values(), *self._outputs.values(), *self._pools]
         bounds = []
         for block in self._storage:
@@ -63,8 +69,14 @@ class HostModel:
             assert block.byte_offset + block.size <= argument.nbytes
             start = argument.ctypes.data + block.byte_offset
             bounds.append((start, start + block.size))
-        for launch in self._launches:
+        for step, launch in enumerate(self._launches, 1):
             kernel, operands = Kernel(self._library, launch.kernel), [bounds[number] for number in launch.operands]
-            kernel.launch(launch.groups, launch.threads, [start for start, _ in operands], operands)
+            operands += [(words.ctypes.data, words.ctypes.data + words.nbytes), (step, step)] * launch.context
+            kernel.launch(
+                launch.groups.evaluate(sizes.dims), launch.threads, [start for start, _ in operands], operands
+            )
             assert kernel.shared_bytes == launch.shared_bytes
-        return {name: array.copy() for name, array in self._outputs.items()}
+        if words[0]:
+            raise self._signature.bad_index(int(words[0]) - 1)
+        flat = {name: array.reshape(-1) for name, array in self._outputs.items()}
+        return {info.name: flat[info.name][: prod(info.shape)].reshape(info.shape).copy() for info in sizes.outputs}

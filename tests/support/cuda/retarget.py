@@ -16,7 +16,7 @@ _ACCESS = re.compile(
     r"ptr addrspace\((?P<space>[13])\) (?P<address>.+), align (?P<alignment>\d+)",
     re.MULTILINE,
 )
-_BYTES = {"i8": 1, "i16": 2, "half": 2, "bfloat": 2, "i32": 4, "float": 4, "i64": 8}
+_BYTES = {"i8": 1, "i16": 2, "half": 2, "bfloat": 2, "i32": 4, "float": 4, "i64": 8, "double": 8}
 
 
 def zig(*args, cwd=None):
@@ -43,7 +43,8 @@ def _checked(access):
 def _host_source(source):
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         (kernel,) = (function for function in module.functions if not function.is_declaration)
-        name, count = kernel.name, len(list(kernel.arguments))
+        name, types = kernel.name, [str(argument.type).split()[0] for argument in kernel.arguments]
+        count = len(types)
         text = str(module)  # One spelling, whatever the printer's.
     shared = re.search(r"^(@\S+) = .*addrspace\(3\) global (\[.*\])", text, re.MULTILINE)
     size = f"ptrtoint (ptr getelementptr ({shared[2]}, ptr null, i32 1) to i64)" if shared else "0"
@@ -53,16 +54,18 @@ def _host_source(source):
     text = re.sub(r"^(target|attributes) .*| addrspace\([13]\)|ptx_kernel | #\d+| immarg", "", text, flags=re.MULTILINE)
     text = re.sub(r"@llvm\.(nvvm[\w.]+)", lambda match: "@" + match[1].replace(".", "_"), text)
     loads = "".join(
-        f"%at{n} = getelementptr ptr, ptr %all, i32 {n}\n%p{n} = load ptr, ptr %at{n}\n" for n in range(count)
+        f"%at{n} = getelementptr ptr, ptr %all, i32 {n}\n%p{n} = load {kind}, ptr %at{n}\n"
+        for n, kind in enumerate(types)
     )
     return f"""{text}
         declare void @check_global(ptr, i32, i32, i32)
         declare void @check_shared(ptr, i32, i32, i32)
         define internal void @unpack(ptr %all) {{
             {loads}
-            call void @{name}({", ".join(f"ptr %p{n}" for n in range(count))})
+            call void @{name}({", ".join(f"{kind} %p{n}" for n, kind in enumerate(types))})
             ret void
         }}
+        @{name}_takes_step = global i64 {int(types[-1] == "i64")}
         @{name}_kernel = global {{ptr, ptr, i64, i64}}
             {{ptr @unpack, ptr {shared[1] if shared else "null"}, i64 {size}, i64 {count}}}
     """

@@ -1,0 +1,24 @@
+"""The element types, by their numpy names."""
+
+ITEM_BYTES = {
+    "bool": 1,
+    **{f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": bits // 8 for bits in (16, 32, 64)},
+}
+
+
+def stored_as(dtype: str) -> str:
+    """The type in which kernels hold and compute a tensor. A bool is 0 or 1."""
+    return {"bool": "uint8", "float16": "float32"}.get(dtype, dtype)
+
+
+def is_float(dtype: str) -> bool:
+    return dtype.startswith("float")
+
+
+def value_range(dtype: str) -> tuple[float, float]:
+    """The least and the greatest value."""
+    if is_float(dtype):
+        return -float("inf"), float("inf")
+    count = 2 if dtype == "bool" else 256 ** ITEM_BYTES[dtype]
+    return (-count // 2, count // 2 - 1) if dtype.startswith("int") else (0, count - 1)
