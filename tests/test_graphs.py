@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support.nets import Net, small_mobilenet
 from support.random_graphs import random_graph
 from support.reference import build_in_process, check, seeds
+from support.rows import ROW_CASES
 
 from buildtc.graph import memory
 
@@ -30,6 +31,20 @@ def test_norm_activation_and_residual_are_fused_into_their_convolution(warm_proj
     ]
     assert fused.count(["Conv", "BatchNormalization", "Clip"]) == 4
     assert fused.count(["Conv", "BatchNormalization", "Add"]) == 2
+
+
+@pytest.mark.parametrize(("layer", "shape", "axis"), ROW_CASES)
+def test_softmax_and_the_norms_are_one_kernel(warm_project, layer, shape, axis):
+    net = Net()
+    check(warm_project, net.model(layer(net, net.input(*shape), axis, shape[axis])))
+    assert [node["op"] for node in document(warm_project, "graph")["nodes"]].count("tvm_op") == 1
+
+
+def test_a_statistic_can_also_be_an_output(warm_project):
+    net = Net()
+    x = net.input(4, 20)
+    mean = net.ReduceMean(x, [1])
+    check(warm_project, net.model(net.Softmax(net.Sub(x, net.Relu(mean))), mean))
 
 
 def test_a_fused_value_can_also_be_an_output(warm_project):

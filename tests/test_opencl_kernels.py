@@ -14,6 +14,7 @@ from support.opencl import ALL_TEXTURES, BUFFERS, OCLGRIND, POCL, TEXTURES, chec
 from support.operator_cases import CASES, operator_case
 from support.random_graphs import random_graph
 from support.reference import build_in_process, seeds
+from support.rows import ROW_CASES
 
 from buildtc.kernels.gpu.choices import load_only_planes
 from buildtc.runtime import opencl_device
@@ -89,6 +90,12 @@ def test_reductions_that_threads_share(simulate, length):
         net.MatMul(rows, net.weight(length)),
     ]
     simulate(net.model(*outputs))
+
+
+@pytest.mark.parametrize(("layer", "shape", "axis"), ROW_CASES)
+def test_softmax_and_the_norms(simulate, layer, shape, axis):
+    net = Net()
+    simulate(net.model(net.Transpose(layer(net, net.input(*shape), axis, shape[axis]))))
 
 
 def test_every_load_specialisation_gives_the_same_numbers_from_different_kernels(warm_project, simulate):

@@ -89,7 +89,7 @@ def _memory(
 def _kind(step: Launch) -> str:
     reduction = step.spec.nests[0].nest.reduction
     if reduction is None:
-        return "map"
+        return "rows" if step.spec.nests[0].nest.row else "map"
     return "contract" if len(reduction.factors) == 2 else "reduce"
 
 

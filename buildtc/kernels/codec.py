@@ -7,7 +7,7 @@ from typing import Any
 import msgpack
 
 from buildtc.artifacts.expressions import Expr, from_plain, to_plain
-from buildtc.kernels.nest import Access, Apply, Axis, Constant, Guard, Index, Nest, Position, Reduction
+from buildtc.kernels.nest import Access, Along, Apply, Axis, Constant, Guard, Index, Nest, Position, Reduction
 
 _TAG = ""
 
@@ -20,7 +20,8 @@ def encode(value: object) -> bytes:
 def decode(data: bytes | memoryview, *classes: type) -> Any:
     """The inverse of `encode`. It builds only the parts of a nest and the given dataclasses."""
     known = {
-        cls.__name__: cls for cls in (Access, Apply, Axis, Constant, Guard, Index, Nest, Position, Reduction, *classes)
+        cls.__name__: cls
+        for cls in (Access, Along, Apply, Axis, Constant, Guard, Index, Nest, Position, Reduction, *classes)
     }
 
     def revive(record: dict[str, Any]) -> object:

@@ -12,6 +12,7 @@ from buildtc.artifacts.expressions import bound
 from buildtc.kernels.nest import Nest, Reduction, volume
 from buildtc.kernels.spec import (
     ELEMENT_BYTES,
+    Rows,
     Scheduled,
     Spec,
     Tiling,
@@ -59,7 +60,9 @@ def useful_parts(spec: Spec) -> int:
     vectors = 0.0
     for scheduled in spec.nests:
         nest, tiling = scheduled.nest, scheduled.choice
-        assert isinstance(tiling, Tiling)
+        if not isinstance(tiling, Tiling):
+            vectors += nest.work * len(nest.steps) / tiling.columns
+            continue
         along = nest.reduction.axes[-1] if nest.reduction and tiling.across else nest.axes[-1]
         vectors += (nest.work + 4 * bound(volume(nest.axes))) / min(tiling.lanes, along.most) * bool(tiling.shared)
     return max(1, int(vectors / _FMAS_PER_CYCLE / _CYCLES_PER_PART))
@@ -67,6 +70,8 @@ def useful_parts(spec: Spec) -> int:
 
 @cache
 def _schedule(nest: Nest, machine: Cpu) -> Scheduled:
+    if nest.row:
+        return Scheduled(nest, Rows(machine.lanes))
     reduction, across = nest.reduction, better_across(nest)
     nest = with_lane_axis(nest, across)
     if reduction is None or across or not reduction.axes:

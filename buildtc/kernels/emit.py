@@ -8,7 +8,8 @@ from buildtc.kernels.gpu.images import ImageBuilder
 from buildtc.kernels.gpu.reduction import emit_split
 from buildtc.kernels.ir import Kernel
 from buildtc.kernels.loops import emit_tiled
-from buildtc.kernels.spec import Spec, Splitting, Staging
+from buildtc.kernels.rows import emit_rows
+from buildtc.kernels.spec import Rows, Spec, Splitting, Staging
 
 
 def emit(name: str, spec: Spec) -> Kernel:
@@ -18,6 +19,8 @@ def emit(name: str, spec: Spec) -> Kernel:
             emit_staged(ir, scheduled.nest, scheduled.choice)
         elif isinstance(scheduled.choice, Splitting):
             emit_split(ir, scheduled.nest, scheduled.choice)
+        elif isinstance(scheduled.choice, Rows):
+            emit_rows(ir, scheduled.nest, scheduled.choice)
         else:
             emit_tiled(ir, scheduled.nest, scheduled.choice)
     images, shared = tuple(map(bool, spec.images)), grid(spec).shared if spec.threads else 0

@@ -138,12 +138,22 @@ class Index:
     checked: bool
 
 
-Step = Access | Constant | Position | Index | Apply | Reduction
+@dataclass(frozen=True)
+class Along:
+    """An earlier float32 step combined along one of the nest's own axes, its row. `position` is that axis's index."""
+
+    combine: str
+    arg: int
+    position: Expr
+
+
+Step = Access | Constant | Position | Index | Apply | Along | Reduction
 
 
 @dataclass(frozen=True)
 class Nest:
-    """At each point of `axes`, evaluate the steps in order and store the last. At most one step reduces."""
+    """At each point of `axes`, evaluate the steps in order and store the last. It has one Reduction at most,
+    or else any number of steps Along one row."""
 
     axes: tuple[Axis, ...]
     store: Access
@@ -163,6 +173,11 @@ class Nest:
         return self.axes + (self.reduction.axes if self.reduction else ())
 
     @property
+    def row(self) -> Axis | None:
+        positions = [step.position for step in self.steps if isinstance(step, Along)]
+        return next((axis for axis in self.axes if positions and positions[0].uses(axis.name)), None)
+
+    @property
     def is_indirect(self) -> bool:
         return any(isinstance(step, Index) for step in self.steps)
 
@@ -170,6 +185,7 @@ class Nest:
         """Every one that depends on the axes."""
         for access in (self.store, *self.reads()):
             yield from access.index
+        yield from (step.position for step in self.steps if isinstance(step, Along))
         yield from (step.value for step in self.steps if isinstance(step, Position))
         yield from (guard.value for guard in (self.reduction.guards if self.reduction else ()))
 
@@ -223,7 +239,8 @@ class Nest:
     def substitute(self, values: Mapping[str, Expr]) -> Nest:
         """Rewrite every index and guard. The caller replaces the axes to match."""
         nest = self.map_accesses(lambda access: access.substitute(values))
-        steps = (Position(step.value.substitute(values)) if isinstance(step, Position) else step for step in nest.steps)
+        steps = (Position(s.value.substitute(values)) if isinstance(s, Position) else s for s in nest.steps)
+        steps = (replace(s, position=s.position.substitute(values)) if isinstance(s, Along) else s for s in steps)
         nest = replace(nest, steps=tuple(steps))
         if reduction := nest.reduction:
             guards = tuple(guard.substitute(values) for guard in reduction.guards)

@@ -81,9 +81,21 @@ class Staging:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """A nest with a row makes several passes over it. More than one thread is a GPU group for each row."""
+
+    lanes: int
+    threads: int = 1
+
+    @property
+    def columns(self) -> int:
+        return self.lanes
+
+
+@dataclass(frozen=True)
 class Scheduled:
     nest: Nest
-    choice: Tiling | Splitting | Staging
+    choice: Tiling | Splitting | Staging | Rows
 
 
 @dataclass(frozen=True)
@@ -103,7 +115,7 @@ class Spec:
         return bool(self.dims) or self.can_fail
 
 
-CLASSES = (Tiling, Splitting, Staging, Scheduled, Spec)
+CLASSES = (Tiling, Splitting, Staging, Rows, Scheduled, Spec)
 
 
 class Machine(Protocol):

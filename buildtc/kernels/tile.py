@@ -12,7 +12,7 @@ from typing import NamedTuple
 from buildtc.artifacts.expressions import Expr
 from buildtc.kernels import scalar, vectors
 from buildtc.kernels.ir import Builder, Var
-from buildtc.kernels.nest import Access, Apply, Constant, Guard, Index, Nest, Position, Reduction
+from buildtc.kernels.nest import Access, Along, Apply, Constant, Guard, Index, Nest, Position, Reduction
 
 Place = Mapping[str, Expr]  # A value for each axis.
 
@@ -94,6 +94,7 @@ class Tile:
                     point = Point({**point.place, step.name: self._ir.to_index(value, step.size)}, point.active)
                     values.append(value)
                 else:
+                    assert not isinstance(step, Along)
                     values.append(totals[number] if isinstance(step, Reduction) else self.value(step, values, point))
             store = self._nest.store.substitute(point.place)
             vectors.store(self._ir, store.tensor, store.offset, values[-1], point.active)

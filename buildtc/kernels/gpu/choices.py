@@ -14,8 +14,10 @@ from buildtc.artifacts.expressions import product as multiplied
 from buildtc.kernels.gpu.contraction import VECTOR, Product, shared_size
 from buildtc.kernels.gpu.reduction import split_groups
 from buildtc.kernels.nest import Axis, Nest, Reduction, volume
+from buildtc.kernels.rows import row_tasks
 from buildtc.kernels.spec import (
     ELEMENT_BYTES,
+    Rows,
     Scheduled,
     Spec,
     Splitting,
@@ -56,6 +58,8 @@ class Gpu:
     copies_to_pad = False  # A test is cheap beside a load, and a launch is not.
 
     def schedule(self, nest: Nest, whole_vectors: bool, float32: bool) -> Scheduled:
+        if nest.row:
+            return Scheduled(nest, _rows(nest, self, whole_vectors))
         if not float32:  # Shared memory holds nothing else.
             nest = with_lane_axis(nest, across=False)
             return Scheduled(nest, _tiling(nest, self))
@@ -63,7 +67,9 @@ class Gpu:
 
     def threads(self, nests: tuple[Scheduled, ...]) -> int:
         choice = nests[0].choice  # Only a tiling shares its kernel with other nests.
-        if isinstance(choice, Tiling):
+        if isinstance(choice, Rows) and choice.threads > 1:
+            return choice.threads
+        if isinstance(choice, Tiling | Rows):
             return min(_GROUP, self.max_threads)
         return choice.loaders + choice.workers if isinstance(choice, Staging) else choice.points * choice.splits
 
@@ -77,6 +83,9 @@ def _grid(scheduled: Scheduled, threads: int) -> Grid:
     nest, choice = scheduled.nest, scheduled.choice
     if isinstance(choice, Tiling):
         return Grid(ceil_div(multiplied(choice.tasks(nest).values()), threads), 0)
+    if isinstance(choice, Rows):
+        tasks = multiplied(row_tasks(nest, choice).values())
+        return Grid(tasks, threads + 1) if choice.threads > 1 else Grid(ceil_div(tasks, threads), 0)
     if isinstance(choice, Splitting):
         return Grid(split_groups(nest, choice), threads * choice.columns)
     axes = Product.of(nest)
@@ -113,6 +122,15 @@ def _tiling(nest: Nest, gpu: Gpu) -> Tiling:
         plenty = bound(volume(nest.axes)) // (VECTOR * gpu.busy_threads)
         width = even_size(nest.axes[-2].most, min(max(plenty, 2), _WIDEST_WINDOW_TILE))
     return Tiling(VECTOR, (*[1] * rank, width, VECTOR)[-rank:], tuple(range(rank)), rank, unrolled)
+
+
+def _rows(nest: Nest, gpu: Gpu, whole_vectors: bool) -> Rows:
+    last = nest.axes[-1]
+    lanes = 1 if last.extent % VECTOR != 0 else VECTOR
+    threads = min(_GROUP, gpu.max_threads, gpu.shared_bytes // ELEMENT_BYTES - 1, last.most // lanes)
+    if last != nest.row or last.most < _SHORTEST_SPLIT or threads < 2 or (whole_vectors and lanes == 1):
+        return Rows(VECTOR)
+    return Rows(lanes, _powers(threads)[-1])
 
 
 def _splitting(nest: Nest, reduction: Reduction, gpu: Gpu, across: bool) -> Splitting | None:

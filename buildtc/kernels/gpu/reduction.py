@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import prod
 
 from buildtc.artifacts.expressions import Dim, Expr, ceil_div, symbol, unravel
-from buildtc.kernels.ir import GROUP, SHARED, THREAD, Builder
+from buildtc.kernels.ir import GROUP, SHARED, THREAD, Builder, Var
 from buildtc.kernels.nest import Axis, Guard, Nest, volume
 from buildtc.kernels.spec import Splitting
 from buildtc.kernels.tile import Point, Tile
@@ -45,16 +45,20 @@ def emit_split(ir: Builder, nest: Nest, splitting: Splitting) -> None:
     if stride > 1:
         total = ir.reduce(reduction.combine, total)
 
-    holders = splits
-    while holders > 1:
-        with ir.when(Guard(part, holders)):
-            ir.store(SHARED, thread * width, total, width)
-        ir.barrier()
-        remaining = max(1, holders // _RADIX)
-        with ir.when(Guard(part, remaining)):
-            for other in range(remaining, holders, remaining):
-                partial = ir.load(SHARED, (thread + other * next_part) * width, width, width)
-                ir.update(total, reduction.combine, total, partial)
-        holders = remaining
+    combine_parts(ir, reduction.combine, total, thread, part, splits, next_part)
     with ir.when(valid, Guard(part, 1)):
         tile.finish_partial(reduction, [total])
+
+
+def combine_parts(ir: Builder, combine: str, total: Var, thread: Expr, part: Expr, parts: int, distance: int) -> None:
+    """Leaves the whole in the total of part 0. The threads of one total's parts are `distance` apart."""
+    width = total.lanes
+    while parts > 1:
+        with ir.when(Guard(part, parts)):
+            ir.store(SHARED, thread * width, total, width)
+        ir.barrier()
+        remaining = max(1, parts // _RADIX)
+        with ir.when(Guard(part, remaining)):
+            for other in range(remaining, parts, remaining):
+                ir.update(total, combine, total, ir.load(SHARED, (thread + other * distance) * width, width, width))
+        parts = remaining
