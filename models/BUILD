@@ -11,7 +11,6 @@ ptx_target(
 opencl_target(
     name = "phone",
     max_image_size = 16384,
-    scopes = ":textures",
 )
 
 scope_policy(
@@ -39,6 +38,7 @@ model(
     name = "mobilenet",
     src = ":mobilenet_onnx",
     targets = [":host", ":ampere", ":phone"],
+    scopes = ":textures",
 )
 
 # The same network with seeded weights. It needs no download, and its classes mean nothing.
@@ -53,6 +53,7 @@ model(
     name = "mobilenet_offline",
     src = ":mobilenet_offline_onnx",
     targets = [":host", ":ampere", ":phone"],
+    scopes = ":textures",
 )
 
 # The names of ImageNet's classes, under "id2label". Only examples/classify.py reads them.
@@ -60,4 +61,22 @@ http_file(
     name = "imagenet_classes",
     url = "https://huggingface.co/microsoft/resnet-50/resolve/34c2154c194f829b11125337b98c8f5f9965ff19/config.json",
     sha256 = "a1be0f56d516d0b55f9844ce0fbfe5fb359195cba6c6c102d41ae6c202c84d5e",
+)
+
+# A sentence encoder, with the batch and the length chosen on each call. It takes int64 "input_ids",
+# "attention_mask" and "token_type_ids", and gives "last_hidden_state".
+http_file(
+    name = "minilm_onnx",
+    url = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/751bff37182d3f1213fa05d7196b954e230abad9/onnx/model.onnx",
+    sha256 = "759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e",
+)
+
+model(
+    name = "minilm",
+    src = ":minilm_onnx",
+    dims = {
+        "batch_size": up_to(8),
+        "sequence_length": up_to(512),
+    },
+    targets = [":host", ":ampere", ":phone"],
 )

@@ -31,8 +31,9 @@ _PRELUDE_FILE = "<buildtc>"
 _PRELUDE = "\n".join(
     [
         *(f"def {kind}(**attributes):\n  _declare('{kind}', call_stack(), attributes)" for kind in KINDS),
+        "def up_to(most):\n  return {'up_to': most}",
         "def glob(include, exclude = [], allow_empty = True):\n  return _glob(include, exclude, allow_empty)",
-        f"native = struct({', '.join(f'{name} = {name}' for name in (*KINDS, 'glob', 'package_name'))})",
+        f"native = struct({', '.join(f'{name} = {name}' for name in (*KINDS, 'glob', 'up_to', 'package_name'))})",
     ]
 )
 _EXTENSIONS = starlark.LibraryExtension

@@ -44,6 +44,17 @@ def _matching(pattern: str, meaning: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _extent(extent: object) -> object:
+    size = extent["up_to"] if isinstance(extent, dict) and list(extent) == ["up_to"] else extent
+    least = int(size is not extent)
+    if type(size) is not int:
+        raise ValueError("it should be a valid integer, or up_to(one)")
+    if size < least:
+        raise ValueError(f"it must be {least} or more")
+    return extent
+
+
+_Extent = Annotated[Any, AfterValidator(_extent)]
 _Size = Annotated[int, Field(gt=0)]
 _Identifier = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]{0,200}", "a C identifier")]
 _Loads = dict[Literal["lhs", "rhs"], Literal["main_flow_only", "load_flow_only"]]
@@ -102,8 +113,8 @@ class Genrule(_Rule):
 class Model(_Rule):
     src: str
     targets: Annotated[list[str], Field(min_length=1)] | None = None
-    dims: dict[str, _Size] = {}
-    shapes: dict[str, list[_Size]] = {}
+    dims: dict[str, _Extent] = {}
+    shapes: dict[str, list[_Extent]] = {}
     scopes: str | None = None
     mod_name: _Identifier | None = None
 
