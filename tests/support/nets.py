@@ -11,9 +11,9 @@ class Net:
         self.random, self.opset = np.random.default_rng(seed), opset
         self.inputs, self.nodes, self.initializers = [], [], []
 
-    def input(self, *shape, name=None):
+    def input(self, *shape, name=None, dtype=TensorProto.FLOAT):
         name = name or ("x" if not self.inputs else f"x{len(self.inputs)}")
-        self.inputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        self.inputs.append(helper.make_tensor_value_info(name, dtype, shape))
         return name
 
     def weight(self, *shape):
@@ -65,3 +65,33 @@ def small_mobilenet(seed=0, width=24, side=20, batch=1):
 def tiny(seed=0, shape=(2, 5)):
     net = Net(seed)
     return net.model(net.Relu(net.MatMul(net.input(*shape), net.weight(5, 3)), output="y"))
+
+
+def small_encoder(vocabulary=50, width=24, heads=2, longest=40):
+    """One transformer layer over "ids" and "mask", with its shapes and norms written out as old exporters do."""
+    net = Net(opset=13)
+    ids, mask = (net.input("batch", "length", name=name, dtype=TensorProto.INT64) for name in ("ids", "mask"))
+    batch, length = (net.Gather(net.Shape(ids), [dim]) for dim in (0, 1))
+
+    def linear(x, before, after):
+        return net.Add(net.MatMul(x, net.weight(before, after)), net.weight(after))
+
+    def norm(x):
+        centred = net.Sub(x, net.ReduceMean(x, axes=[-1]))
+        spread = net.Sqrt(net.Add(net.ReduceMean(net.Mul(centred, centred), axes=[-1]), 1e-5))
+        return net.Mul(net.Div(centred, spread), net.weight(width))
+
+    def split(x, order):
+        return net.Transpose(
+            net.Reshape(linear(x, width, width), net.Concat(batch, length, [heads, -1], axis=0)), perm=order
+        )
+
+    x = norm(
+        net.Add(net.Gather(net.weight(vocabulary, width), ids), net.Slice(net.weight(longest, width), [0], length))
+    )
+    hidden = net.Mul(net.Sub(1.0, net.Cast(net.Unsqueeze(mask, [1, 2]), to=TensorProto.FLOAT)), -1e4)
+    scores = net.Add(net.Div(net.MatMul(split(x, [0, 2, 1, 3]), split(x, [0, 2, 3, 1])), 4.0), hidden)
+    mixed = net.Transpose(net.MatMul(net.Softmax(scores), split(x, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    x = norm(net.Add(x, linear(net.Reshape(mixed, net.Concat(batch, length, [width], axis=0)), width, width)))
+    flat = net.Tanh(linear(net.Reshape(x, [-1, width]), width, 10))
+    return net.model(net.Reshape(flat, net.Concat(batch, [-1, 10], axis=0), output="y"))

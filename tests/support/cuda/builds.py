@@ -43,10 +43,10 @@ class Kernels:
 
 
 class PtxBuild:
-    def __init__(self, project, model, targets):
+    def __init__(self, project, model, targets, attributes=""):
         self._kernels = Kernels()
         with self._kernels.recording():
-            self.names = build_in_process(project, model, targets)
+            self.names = build_in_process(project, model, targets, attributes)
         self.folder, self._scratch = project.out("net").resolve(), project.root
 
     def sources(self, target):

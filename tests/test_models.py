@@ -6,10 +6,11 @@ import subprocess
 import sys
 from importlib.resources import files
 
+import numpy as np
 import onnx
 import pytest
 from support.projects import REPOSITORY
-from support.reference import assert_right
+from support.reference import assert_close, assert_right, onnxruntime_outputs
 
 from buildtc.runtime import load
 
@@ -39,6 +40,18 @@ def test_the_pretrained_model_is_right_and_sees_a_cat(checkout):
     photo = files("skimage") / "data/chelsea.png"
     lines = subprocess.check_output([sys.executable, "examples/classify.py", photo], text=True).splitlines()
     assert len(lines) == 5 and all("cat" in line for line in lines[:3])
+
+
+@pytest.mark.long
+def test_minilm_at_several_sizes(checkout):
+    result = checkout.run("build", "//models:minilm")
+    if "cannot download" in result.stderr:
+        pytest.skip(f"the model hub is out of reach: {result.stderr}")
+    model, loaded = onnx.load(checkout.out("models/minilm_onnx/model.onnx")), load("//models:minilm")
+    for shape in ((1, 1), (3, 7), (1, 128), (2, 500)):
+        ids = np.random.default_rng(0).integers(30000, size=shape)
+        feeds = {"input_ids": ids, "attention_mask": np.minimum(ids % 5, 1), "token_type_ids": ids % 2}
+        assert_close(loaded.run(feeds), onnxruntime_outputs(model, feeds))
 
 
 def test_a_failed_download_names_the_offline_model(project):
