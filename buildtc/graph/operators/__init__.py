@@ -1,19 +1,14 @@
 """The ONNX operators. Each is one function that checks shapes and lowers to primitives.
 
-To add one, write a function with `@operator` in the file of its family.
+To add one, write a function with `@operator` in the file of its family. Every module of this folder is imported.
 """
 
-from buildtc.graph.operators import constants, convolution, elementwise, linear, movement, pooling, reduction
+import importlib
+import pkgutil
+
 from buildtc.graph.operators.call import OPERATORS, Call
 
-__all__ = [
-    "OPERATORS",
-    "Call",
-    "constants",
-    "convolution",
-    "elementwise",
-    "linear",
-    "movement",
-    "pooling",
-    "reduction",
-]
+__all__ = ["OPERATORS", "Call"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
