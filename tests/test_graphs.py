@@ -47,6 +47,16 @@ def test_a_statistic_can_also_be_an_output(warm_project):
     check(warm_project, net.model(net.Softmax(net.Sub(x, net.Relu(mean))), mean))
 
 
+def test_views_and_concatenations_cost_no_kernel_of_their_own(warm_project):
+    net = Net()
+    x = net.conv(net.input(1, 4, 6, 6), 4, 16)
+    left, right = net.Split(x, [6, 10], axis=1, outputs=2)
+    joined = net.Concat(net.Relu(net.conv(left, 6, 20)), net.MaxPool(right, kernel_shape=[3, 3], pads=[1] * 4), axis=1)
+    rows = net.Transpose(net.Reshape(joined, [1, 30, 36]), perm=[0, 2, 1])
+    check(warm_project, net.model(net.MatMul(rows, net.weight(30, 5))))
+    assert [node["op"] for node in document(warm_project, "graph")["nodes"]].count("tvm_op") == 3
+
+
 def test_a_fused_value_can_also_be_an_output(warm_project):
     net = Net()
     c = net.conv(net.input(1, 8, 6, 6), 8, 8)

@@ -82,11 +82,13 @@ class Layout:
         self._place(Node(cause.names, (nest,)), order)
 
     def _with_plain_factors(self, node: Node, channel: int | None) -> Node:
+        return replace(node, nests=tuple(self._plain_factors(node, nest, channel) for nest in node.nests))
+
+    def _plain_factors(self, node: Node, nest: Nest, channel: int | None) -> Nest:
         """A reduction reads its factors many times. One whose offset divides, or that varies with the channel and
         is not adjacent along it, is copied first."""
-        nest = node.nests[0]
         if nest.reduction is None:
-            return node
+            return nest
         position = None if channel is None else nest.store.index[channel]
         lanes = [axis for axis in nest.axes if position is not None and position.stride(axis.name) == 1][-1:]
 
@@ -114,7 +116,7 @@ class Layout:
             return self._copies[visits]
 
         reduction = replace(nest.reduction, factors=tuple(map(plain, nest.reduction.factors)))
-        return replace(node, nests=(nest.with_reduction(reduction),))
+        return nest.with_reduction(reduction)
 
     def _order_read(self, node: Node) -> list[int]:
         """The order in which the node's largest nest walks the first tensor that it reads all of."""

@@ -11,6 +11,7 @@ from buildtc.graph import memory
 from buildtc.graph.binding import Dims, Shapes
 from buildtc.graph.folding import fold_scales
 from buildtc.graph.fusion import fuse
+from buildtc.graph.joins import fold_joins
 from buildtc.graph.layout import Layout
 from buildtc.graph.lowering import lower
 from buildtc.graph.primitives import Graph
@@ -45,6 +46,7 @@ def plan(
     graph = lower(structure, dims, shapes, machine.copies_to_pad)
     fold_scales(graph)
     fuse(graph)
+    fold_joins(graph, machine.mixes_nests)
     layout = Layout(graph)
     scopes = Scopes(graph, layout, policy or Policy(), [operation.name for operation in structure.operations])
     launches, kernels = [], {}
@@ -87,7 +89,7 @@ def _memory(
 
 
 def _kind(step: Launch) -> str:
-    reduction = step.spec.nests[0].nest.reduction
+    reduction = max((each.nest for each in step.spec.nests), key=lambda nest: nest.work).reduction
     if reduction is None:
         return "rows" if step.spec.nests[0].nest.row else "map"
     return "contract" if len(reduction.factors) == 2 else "reduce"

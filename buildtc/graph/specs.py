@@ -15,8 +15,6 @@ from buildtc.kernels.axes import in_memory_order, merged
 from buildtc.kernels.nest import Access, Guard, Nest, axes_of, indices, volume
 from buildtc.kernels.spec import Machine, Scheduled, Spec, in_order
 
-_PACKED = -1  # Stands for the packed weights among a node's tensors.
-
 
 @dataclass(frozen=True)
 class Operand:
@@ -34,13 +32,12 @@ class Launch:
 def launch(graph: Graph, layout: Layout, scopes: Scopes, node: Node, machine: Machine) -> Launch:
     numbers = {node.output: 0}
     packed: dict[int, Operand] = {}
-    first = node.nests[0].reduction
-    floats = not first or graph.tensors[first.factors[0].tensor].dtype == "float32"
 
     def numbered(access: Access) -> Access:
         return Access(numbers.setdefault(access.tensor, len(numbers)), access.index)
 
     def schedule(nest: Nest) -> Scheduled:
+        floats = not nest.reduction or graph.tensors[nest.reduction.factors[0].tensor].dtype == "float32"
         return machine.schedule(merged(nest).map_accesses(numbered), node.output in scopes.activations, floats)
 
     def as_it_is(tensor: int) -> Operand:
@@ -57,9 +54,10 @@ def launch(graph: Graph, layout: Layout, scopes: Scopes, node: Node, machine: Ma
         if node.in_order:
             scheduled = in_order(flat.map_accesses(numbered))
         elif len(factors) == 2 and _can_pack(graph, nest, factors[1]):
-            nest, packing = _in_reading_order(nest, factors[1], graph.tensors[factors[1].tensor].dtype)
+            stand_in = -1 - len(packed)  # For the packed weights, among the tensors.
+            nest, packing = _in_reading_order(nest, factors[1], stand_in, graph.tensors[factors[1].tensor].dtype)
             scheduled, packing = _blocked(schedule(nest), packing)
-            packed[_PACKED] = Operand(packing, scopes.weights(node, packing))
+            packed[stand_in] = Operand(packing, scopes.weights(node, packing))
         else:
             scheduled = schedule(nest)
         nests.append(scheduled)
@@ -87,13 +85,13 @@ def _with_weights(nest: Nest, weights: Access) -> Nest:
     return nest.with_reduction(replace(nest.reduction, factors=(nest.reduction.factors[0], weights)))
 
 
-def _in_reading_order(nest: Nest, weights: Access, dtype: str) -> tuple[Nest, Packing]:
+def _in_reading_order(nest: Nest, weights: Access, stand_in: int, dtype: str) -> tuple[Nest, Packing]:
     """Store the weights by outer axis, then reduced axis, then the axis that vectors run along."""
     assert nest.reduction
     outer, columns = ([axis for axis in axes if weights.uses(axis)] for axes in (nest.axes[:-1], nest.axes[-1:]))
     axes = (*outer, *nest.reduction.axes, *columns)
     offset = dot(indices(axes), row_major([axis.extent for axis in axes]))
-    return _with_weights(nest, Access(_PACKED, (offset,))), Packing(weights, axes, dtype)
+    return _with_weights(nest, Access(stand_in, (offset,))), Packing(weights, axes, dtype)
 
 
 def _blocked(scheduled: Scheduled, packing: Packing) -> tuple[Scheduled, Packing]:

@@ -46,6 +46,7 @@ class Cpu:
     l1_bytes: int
     l2_bytes: int
 
+    mixes_nests = True
     copies_to_pad = True  # Each input is used many times over, so one copy costs less than the tests.
 
     def schedule(self, nest: Nest, whole_vectors: bool, float32: bool) -> Scheduled:

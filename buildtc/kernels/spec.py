@@ -125,6 +125,10 @@ class Machine(Protocol):
     def copies_to_pad(self) -> bool:
         """Whether a dense convolution should read a padded copy of its input, rather than test for the border."""
 
+    @property
+    def mixes_nests(self) -> bool:
+        """Whether a reduction can share its kernel with other nests."""
+
     def schedule(self, nest: Nest, whole_vectors: bool, float32: bool) -> Scheduled:
         """`nest` has flat offsets and canonical axes. An image can only be written in `whole_vectors`.
         `float32` says whether a reduction is in that type."""

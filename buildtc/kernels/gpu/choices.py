@@ -55,6 +55,7 @@ class Gpu:
     asynchronous: bool
     specialised: tuple[bool, bool]
 
+    mixes_nests = False
     copies_to_pad = False  # A test is cheap beside a load, and a launch is not.
 
     def schedule(self, nest: Nest, whole_vectors: bool, float32: bool) -> Scheduled:
