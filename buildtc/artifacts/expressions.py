@@ -10,6 +10,7 @@ flattened again. Every symbol has bounds, which is what lets divisions and condi
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from math import gcd
 from typing import Any, NamedTuple, TypeAlias
 
@@ -247,6 +248,7 @@ def dimension(number: int, most: int) -> Dim:
     return _monomial([Atom("dim", f"d{number}", (), 1, most, frozenset())]) if most > 1 else 1
 
 
+@lru_cache(4096)
 def symbol(name: str, count: Dim) -> Expr:
     """An index in `range(count)`."""
     count = as_expr(count)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from buildtc.artifacts.expressions import Dim, Expr, as_dim, as_expr, bound, product, symbol
 
@@ -31,6 +32,11 @@ class Axis:
 
 def axes_of(extents: Sequence[Dim], prefix: str = "i") -> tuple[Axis, ...]:
     """Axes named by position, so that equal computations are equal values."""
+    return _axes(tuple(extents), prefix)
+
+
+@lru_cache(4096)
+def _axes(extents: tuple[Dim, ...], prefix: str) -> tuple[Axis, ...]:
     return tuple(Axis(f"{prefix}{position}", extent) for position, extent in enumerate(extents))
 
 
