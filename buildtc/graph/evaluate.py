@@ -1,7 +1,7 @@
 """Evaluates nests without a reduction in numpy: shape arithmetic while planning, and weights while packing.
 
-Only operations that IEEE 754 rounds exactly are here, so the bytes are the same on every machine. An array of
-objects holds integers of which some are expressions of run-time dimensions.
+Only operations that IEEE 754 rounds exactly are here, and the kernels' own functions are made of them, so the bytes
+are the same on every machine. An array of objects holds integers of which some are expressions of run-time dimensions.
 """
 
 from __future__ import annotations
@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from buildtc.artifacts.dtypes import is_float
+from buildtc.artifacts.dtypes import is_float, value_range
 from buildtc.artifacts.expressions import Dim, Expr, Undecided, as_dim, as_expr, dot, maximum, minimum, same
 from buildtc.graph.views import is_fixed, row_major
+from buildtc.kernels import scalar
+from buildtc.kernels.ir import COMPARISONS
 from buildtc.kernels.nest import Access, Apply, Axis, Constant, Nest, Position
 
 Array = NDArray[Any]
@@ -41,14 +43,37 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "less_equal": np.less_equal,
     "equal": np.equal,
     "select": np.where,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "cast": lambda value: value,
-    "to_half": lambda value: value.astype(np.float16).view(np.uint16),
-    "from_half": lambda bits: bits.view(np.float16),
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "round": np.rint,
     "fma": lambda a, b, c: a * b + c,
     "pick": lambda a, b, less, otherwise: np.where(a < b, less, otherwise),
 }
+
+
+def _cast(value: Array, dtype: str) -> Array:
+    if value.dtype.kind != "f" or is_float(dtype):
+        return value.astype(dtype, copy=False)
+    least, most = np.array(value_range(dtype), dtype)
+    inside = np.where(np.isnan(value), 0, value).astype(dtype)
+    return np.where(value >= float(most), most, np.where(value <= float(least), least, inside))
+
+
+class _Numpy:
+    """Does at once what `ir.Builder` would emit."""
+
+    def compute(self, op: str, *args: Any, dtype: str = "") -> Array:
+        if op in ("cast", "bitcast"):
+            return _cast(args[0], dtype) if op == "cast" else np.asarray(args[0].view(dtype))
+        typical = next((arg.dtype for arg in args[op == "select" :] if isinstance(arg, np.ndarray)), dtype)
+        result = _OPERATIONS[op](*(arg if isinstance(arg, np.ndarray) else np.array(arg, typical) for arg in args))
+        return np.asarray(result, "uint8" if op in COMPARISONS else typical)
+
+
+def _remainder_of_sizes(left: Expr, right: Expr) -> Expr:
+    if not right > 0:
+        raise Undecided
+    return left % right
 
 
 def _divide_sizes(left: Expr, right: Expr) -> Expr:
@@ -64,6 +89,8 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "sub": Expr.__sub__,
     "mul": Expr.__mul__,
     "div": _divide_sizes,
+    "mod": _remainder_of_sizes,
+    "fmod": lambda left, right: left - _divide_sizes(left, right) * right,
     "abs": lambda value: maximum(value, -value),
     "max": maximum,
     "min": minimum,
@@ -78,8 +105,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 
 def can_evaluate(nest: Nest) -> bool:
     fixed = is_fixed([axis.extent for axis in nest.axes]) and all(value.is_static for value in nest.expressions())
-    exact = all(step.op in _OPERATIONS for step in nest.steps if isinstance(step, Apply))
-    return fixed and exact and nest.reduction is None and not nest.is_indirect
+    return fixed and nest.reduction is None and not nest.is_indirect
 
 
 def evaluate(nests: Sequence[Nest], shape: Sequence[Dim], dtype: str, arrays: Mapping[int, Array]) -> Array:
@@ -116,7 +142,7 @@ def plain(array: Array, dtype: str) -> Array:
 def _apply(step: Apply, args: list[Array]) -> Array:
     args = [plain(arg, "int64") for arg in args]
     if all(arg.dtype != object for arg in args):
-        return np.asarray(_OPERATIONS[step.op](*args)).astype(step.dtype, copy=False)
+        return np.asarray(scalar.apply(_Numpy(), step.op, args, step.dtype), step.dtype)
     # Sizes fit in 32 bits, and in nothing smaller or inexact.
     if step.op not in _ON_SIZES or is_float(step.dtype) or (step.op == "cast" and step.dtype not in ("int32", "int64")):
         raise Undecided

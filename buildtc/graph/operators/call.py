@@ -9,7 +9,7 @@ from buildtc.artifacts.expressions import Dim, Undecided, as_dim
 from buildtc.errors import BuildtcError
 from buildtc.graph.evaluate import Array
 from buildtc.graph.primitives import Graph
-from buildtc.graph.structure import Operation
+from buildtc.graph.structure import DTYPES, Operation
 from buildtc.graph.views import View
 
 T = TypeVar("T")
@@ -42,17 +42,43 @@ class Call:
             raise BuildtcError(f"input {number} is missing.")
         return view
 
+    def typed(self, number: int, *kinds: str) -> View:
+        """An input whose type is of one of the kinds "float", "int", "uint" and "bool"."""
+        view = self.input(number)
+        self.require(view.dtype.startswith(kinds), f"input {number} must be {' or '.join(kinds)}, not {view.dtype}")
+        return view
+
+    def floats(self, number: int = 0) -> View:
+        return self.typed(number, "float")
+
+    def numbers(self, number: int = 0) -> View:
+        return self.typed(number, "float", "int", "uint")
+
+    def scalar(self, number: int) -> View:
+        view = self.input(number)
+        self.require(set(view.shape) <= {1}, f"input {number} must be a scalar")
+        return view.reshaped([])
+
+    def dtype(self, name: str, default: str | None = None) -> str:
+        """The element type that an attribute gives by its number."""
+        if default and name not in self.operation.attributes:
+            return default
+        number = self.attribute(name, int)
+        self.require(number in DTYPES, f"attribute {name!r} is element type {number}, which is not supported")
+        return DTYPES[number][0]
+
     def inputs(self) -> list[View]:
         return [self.input(number) for number in range(max(1, len(self._inputs)))]
 
     def known(self, number: int) -> Array:
         """Plain numbers. `known_sizes` also takes expressions of run-time dimensions."""
-        value = self._known(number)
+        value = self.known_or_sizes(number)
         if value.dtype == object:
             raise Undecided
         return value
 
-    def _known(self, number: int) -> Array:
+    def known_or_sizes(self, number: int) -> Array:
+        """An array of objects, if any element is an expression."""
         value = self.graph.value(self.input(number))
         if value is None:
             raise BuildtcError(
@@ -61,8 +87,9 @@ class Call:
         return value
 
     def known_sizes(self, number: int) -> tuple[Dim, ...]:
-        value = self._known(number)
-        self.require(value.dtype.kind in "iuO" and value.ndim <= 1, f"input {number} must be a list of integers")
+        value = self.known_or_sizes(number)
+        whole = self.input(number).dtype.startswith(("int", "uint"))
+        self.require(whole and value.ndim <= 1, f"input {number} must be a list of integers")
         return tuple(map(as_dim, value.reshape(-1).tolist()))
 
     def known_ints(self, number: int) -> tuple[int, ...]:

@@ -1,12 +1,17 @@
-"""Constants, and the operators with which exporters compute shapes."""
+"""Constants, changes of type, and the operators with which exporters compute shapes."""
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
+from buildtc.artifacts.dtypes import ITEM_BYTES
+from buildtc.artifacts.expressions import Dim, as_dim, ceil_div, maximum
+from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.primitives import check_size
-from buildtc.graph.structure import DTYPES, Stored
+from buildtc.graph.structure import Stored
 from buildtc.graph.views import View
 
 _FORMS: dict[str, tuple[type, str]] = {
@@ -45,16 +50,68 @@ def shape(call: Call) -> View:
     return call.graph.literal(np.fromiter(sizes, object), "int64")
 
 
-@operator("Cast")
+@operator("Size")
+def size(call: Call) -> View:
+    return call.graph.literal(np.fromiter([call.input().size], object).reshape(()), "int64")
+
+
+@operator("Range")
+def range_(call: Call) -> View:
+    call.attribute("stash_type", int, 1)  # A float16 is computed as a float32 anyway.
+    call.numbers()
+    views = [call.scalar(number) for number in range(3)]
+    call.require(len({view.dtype for view in views}) == 1, "the inputs must have one element type")
+    start, limit, delta = (call.known_or_sizes(number).reshape(-1)[0] for number in range(3))
+    call.require(delta != 0, "delta must not be 0")
+    count: Dim
+    if any(isinstance(x, np.floating) and not x.is_integer() for x in (start, limit, delta)):
+        with np.errstate(all="ignore"):
+            steps = np.float64(call.known(1).flat[0] - call.known(0).flat[0]) / call.known(2).flat[0]
+        call.require(np.isfinite(steps), "the range must be finite")
+        count = math.ceil(steps)
+    else:
+        span, step = as_dim(limit) - as_dim(start), int(delta)
+        count = ceil_div(span if step > 0 else -span, abs(step))
+    shape = [maximum(count, 0)]
+    check_size(shape)
+    f = Formula(shape)
+    distance = f.apply("mul", f.apply("cast", f.position(f.index[0]), dtype=views[0].dtype), f.read(views[2]))
+    return call.graph.compute(f, f.apply("add", distance, f.read(views[0])))
+
+
+@operator("EyeLike")
+def eye_like(call: Call) -> View:
+    x = call.input()
+    call.require(x.rank == 2, "the input must be a matrix")
+    f = Formula(x.shape)
+    diagonal = f.apply("equal", f.position(f.index[1] - f.index[0]), call.attribute("k", int, 0))
+    return call.graph.compute(f, f.cast(diagonal, call.dtype("dtype", x.dtype)))
+
+
+@operator("Cast", "CastLike")
 def cast(call: Call) -> View:
-    x, to = call.input(), call.attribute("to", int)
     call.attribute("saturate", int, 1)  # These two concern 8-bit floats only.
     call.attribute("round_mode", str, "up")
-    call.require(to in DTYPES, f"a cast to element type {to} is not supported")
-    return call.graph.cast(x, DTYPES[to][0])
+    return call.graph.cast(call.input(), call.dtype("to") if call.operation.op_type == "Cast" else call.input(1).dtype)
 
 
-@operator("Ceil", "Floor")
-def rounded(call: Call) -> View:
-    function = np.ceil if call.operation.op_type == "Ceil" else np.floor
-    return call.graph.literal(function(call.known(0)), call.input().dtype)
+@operator("BitCast")
+def bit_cast(call: Call) -> View:
+    graph, x, dtype = call.graph, call.input(), call.dtype("to")
+    call.require(ITEM_BYTES[x.dtype] == ITEM_BYTES[dtype], f"{x.dtype} and {dtype} differ in width")
+    if x.dtype == "float16":
+        x = graph.apply("to_half", x, dtype="uint16")
+    if dtype == "float16":
+        return graph.apply("from_half", graph.cast(x, "uint16"), dtype=dtype)
+    return graph.cast(x, dtype) if "bool" in (x.dtype, dtype) else graph.apply("bitcast", x, dtype=dtype)
+
+
+@operator("OptionalHasElement")
+def optional_has_element(call: Call) -> View:
+    """Every value here is a plain tensor."""
+    return call.graph.literal(call.optional(0) is not None, "bool")
+
+
+@operator("OptionalGetElement")
+def optional_get_element(call: Call) -> View:
+    return call.input()

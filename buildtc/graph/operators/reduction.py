@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from buildtc.artifacts.dtypes import is_float
 from buildtc.artifacts.expressions import Dim, as_dim, bound, ceil_div, minimum, product
@@ -44,30 +45,82 @@ def _sum_in_blocks(graph: Graph, x: View, dim: int, shape: Sequence[Dim]) -> Vie
 def mean(graph: Graph, x: View, dims: Sequence[int]) -> View:
     total = reduced(graph, "add", x, dims)
     f, count = Formula(total.shape), as_dim(product(x.shape[dim] for dim in dims))
-    return graph.compute(
-        f, f.apply("div", f.read(total), count if isinstance(count, int) else f.cast(f.position(count), x.dtype))
-    )
+    divisor = count if isinstance(count, int) else f.apply("cast", f.position(count), dtype=x.dtype)
+    return graph.compute(f, f.apply("div", f.read(total), divisor))
 
 
-@operator("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
+def _shifted(graph: Graph, x: View, dims: Sequence[int]) -> View:
+    """With its greatest element at 0, so that no exponential overflows."""
+    return graph.apply("sub", x, reduced(graph, "max", x, dims))
+
+
+def _log_sum_exp(graph: Graph, x: View, dims: Sequence[int]) -> View:
+    peak = reduced(graph, "max", x, dims)
+    peak = graph.apply("pick", graph.apply("abs", peak), math.inf, peak, 0)
+    total = reduced(graph, "add", graph.apply("exp", graph.apply("sub", x, peak)), dims)
+    return graph.apply("add", graph.apply("log", total), peak)
+
+
+def _sum_of_squares(graph: Graph, x: View, dims: Sequence[int]) -> View:
+    return reduced(graph, "add", graph.apply("mul", x, x), dims)
+
+
+REDUCTIONS: dict[str, Callable[[Graph, View, Sequence[int]], View]] = {
+    "Sum": lambda graph, x, dims: reduced(graph, "add", x, dims),
+    "Prod": lambda graph, x, dims: reduced(graph, "mul", x, dims),
+    "Max": lambda graph, x, dims: reduced(graph, "max", x, dims),
+    "Min": lambda graph, x, dims: reduced(graph, "min", x, dims),
+    "Mean": mean,
+    "SumSquare": _sum_of_squares,
+    "L1": lambda graph, x, dims: reduced(graph, "add", graph.apply("abs", x), dims),
+    "L2": lambda graph, x, dims: graph.apply("sqrt", _sum_of_squares(graph, x, dims)),
+    "LogSum": lambda graph, x, dims: graph.apply("log", reduced(graph, "add", x, dims)),
+    "LogSumExp": _log_sum_exp,
+}
+_INTEGERS_AS = {"Mean": "int64", "L2": "float64", "LogSum": "float64", "LogSumExp": "float64"}
+
+
+def _kept(call: Call, result: View, dims: Sequence[int]) -> View:
+    if call.attribute("keepdims", int, 1):
+        return result
+    return result.reshaped([extent for dim, extent in enumerate(result.shape) if dim not in dims])
+
+
+@operator(*(f"Reduce{kind}" for kind in REDUCTIONS))
 def reduce(call: Call) -> View:
-    x, kind = call.input(), call.operation.op_type.removeprefix("Reduce").lower()
-    axes = call.moved_ints("axes", 13 if kind == "sum" else 18, 1, default=[])
+    graph, kind = call.graph, call.operation.op_type.removeprefix("Reduce")
+    x = call.input() if kind in ("Max", "Min") else call.numbers()
+    axes = call.moved_ints("axes", 13 if kind == "Sum" else 18, 1, default=[])
     if not call.attribute("noop_with_empty_axes", int, 0) and not axes:
         axes = tuple(range(x.rank))
     dims = sorted(call.dims(axes, x.rank))
-    if kind == "mean":
-        result = mean(call.graph, x, dims)
-    else:
-        result = reduced(call.graph, "add" if kind == "sum" else kind, x, dims)
-    if call.attribute("keepdims", int, 1):
-        return result
-    return result.reshaped([extent for dim, extent in enumerate(x.shape) if dim not in dims])
+    wide = x.dtype if is_float(x.dtype) or (kind, x.dtype) == ("Mean", "uint64") else _INTEGERS_AS.get(kind, x.dtype)
+    return _kept(call, graph.cast(REDUCTIONS[kind](graph, graph.cast(x, wide), dims), x.dtype), dims)
+
+
+def _place_of_best(call: Call, combine: str, x: View, dim: int, last: bool) -> View:
+    """As an int32. NaN counts as the best."""
+    call.require(x.shape[dim] > 0, "the axis must not be empty")
+    f = Formula(x.shape)
+    value = f.read(x)
+    found = f.apply("equal", value, f.read(reduced(call.graph, combine, x, [dim])))
+    if is_float(x.dtype):
+        found = f.apply("or", found, f.apply("xor", f.apply("equal", value, value), 1))
+    places = f.apply("select", found, f.cast(f.position(f.index[dim]), "int32"), 0 if last else 2**31 - 1)
+    return reduced(call.graph, "max" if last else "min", call.graph.compute(f, places), [dim])
+
+
+@operator("ArgMax", "ArgMin")
+def arg_best(call: Call) -> View:
+    x, last = call.numbers(), bool(call.attribute("select_last_index", int, 0))
+    dim = call.dim(call.attribute("axis", int, 0), x.rank)
+    place = _place_of_best(call, call.operation.op_type.removeprefix("Arg").lower(), x, dim, last)
+    return _kept(call, call.graph.cast(place, "int64"), [dim])
 
 
 @operator("GlobalAveragePool")
 def global_average_pool(call: Call) -> View:
-    return mean(call.graph, call.input(), range(2, call.input().rank))
+    return mean(call.graph, call.floats(), range(2, call.input().rank))
 
 
 @operator("GlobalMaxPool")
@@ -75,10 +128,33 @@ def global_max_pool(call: Call) -> View:
     return reduced(call.graph, "max", call.input(), range(2, call.input().rank))
 
 
+def _softmax_dims(call: Call) -> Sequence[int]:
+    """Older opsets flatten from the axis on."""
+    rank = call.floats().rank
+    dim = call.dim(call.attribute("axis", int, -1 if call.opset >= 13 else 1), rank)
+    return [dim] if call.opset >= 13 else range(dim, rank)
+
+
 @operator("Softmax")
 def softmax(call: Call) -> View:
-    graph, x = call.graph, call.input()
-    dim = call.dim(call.attribute("axis", int, -1 if call.opset >= 13 else 1), x.rank)
-    dims = [dim] if call.opset >= 13 else range(dim, x.rank)  # Older opsets flatten from the axis on.
-    powers = graph.apply("exp", graph.apply("sub", x, reduced(graph, "max", x, dims)))
+    graph, dims = call.graph, _softmax_dims(call)
+    powers = graph.apply("exp", _shifted(graph, call.input(), dims))
     return graph.apply("div", powers, reduced(graph, "add", powers, dims))
+
+
+@operator("LogSoftmax")
+def log_softmax(call: Call) -> View:
+    graph, dims = call.graph, _softmax_dims(call)
+    shifted = _shifted(graph, call.input(), dims)
+    return graph.apply("sub", shifted, REDUCTIONS["LogSum"](graph, graph.apply("exp", shifted), dims))
+
+
+@operator("Hardmax")
+def hardmax(call: Call) -> View:
+    x, (dim, *others) = call.input(), _softmax_dims(call)
+    if x.size == 0:
+        return x
+    rows = call.graph.affine(x).reshaped([*x.shape[:dim], product(x.shape[dim:])]) if others else x
+    f = Formula(rows.shape)
+    best = f.cast(f.read(_place_of_best(call, "max", rows, dim, last=False)), "int64")
+    return call.graph.compute(f, f.cast(f.apply("equal", best, f.position(f.index[dim])), x.dtype)).reshaped(x.shape)
