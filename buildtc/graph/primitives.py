@@ -74,6 +74,7 @@ class Graph:
     dimensions: list[tuple[str, int]] = field(default_factory=list)  # The name and bound of each run-time one.
     inputs: dict[str, View] = field(default_factory=dict)  # With the file's dtypes, as the caller passes them.
     outputs: dict[str, View] = field(default_factory=dict)
+    values: dict[str, View] = field(default_factory=dict)  # By their ONNX names.
     guards: dict[Condition, str] = field(default_factory=dict)  # What each call must meet, and the message.
     known: dict[int, Array] = field(default_factory=dict)
     weights: dict[int, Stored] = field(default_factory=dict)
