@@ -47,7 +47,8 @@ def random_pooling(seed):
     x = net.input(choose.choice([1, 2]), choose.choice([1, 3, 16, 21]), *sizes)
     if choose.random() < 0.5:
         return net.model(net.MaxPool(x, **attributes))
-    return net.model(net.AveragePool(x, count_include_pad=choose.randrange(2), **attributes))
+    disputed = attributes["ceil_mode"] and max(attributes["dilations"]) > 1
+    return net.model(net.AveragePool(x, count_include_pad=choose.randrange(1 if disputed else 2), **attributes))
 
 
 def random_gemm(seed):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from buildtc.artifacts.expressions import same
 from buildtc.graph.operators.call import Call, operator
+from buildtc.graph.operators.linear import centred
 from buildtc.graph.operators.movement import padded
-from buildtc.graph.operators.window import inside, slides
+from buildtc.graph.operators.places import require_shape
+from buildtc.graph.operators.reduction import mean
+from buildtc.graph.operators.window import inside, kernel_of, slides
 from buildtc.graph.views import View
 from buildtc.kernels.nest import Axis, Reduction, axes_of, indices
 
@@ -16,14 +18,17 @@ _NARROW_GROUPS = (1, 2, 4, 8)
 
 @operator("Conv")
 def conv(call: Call) -> View:
-    graph, x, weights, bias = call.graph, call.input(0), call.input(1), call.optional(2)
-    groups = call.attribute("group", int, 1)
-    call.require(x.rank >= 3 and weights.rank == x.rank, "the input and the weights need the same 3 or more dimensions")
-    filters, depth, *kernel = map(int, weights.shape)
-    call.require(groups > 0 and same(x.shape[1], depth * groups), f"the weights expect {depth * groups} input channels")
-    call.require(filters % groups == 0, f"{filters} output channels do not divide into {groups} groups")
-    call.require(list(call.ints("kernel_shape", kernel)) == kernel, "kernel_shape disagrees with the weights")
-    call.require(not bias or bias.shape == (filters,), f"the bias must have shape [{filters}]")
+    return _convolved(call, call.input(0), call.input(1), call.optional(2))
+
+
+@operator("ConvInteger")
+def conv_integer(call: Call) -> View:
+    x, weights = call.input(0), call.input(1)
+    return _convolved(call, centred(call, x, call.optional(2), None), centred(call, weights, call.optional(3), 0), None)
+
+
+def _convolved(call: Call, x: View, weights: View, bias: View | None) -> View:
+    graph, (groups, filters, depth, kernel) = call.graph, kernel_of(call, x, weights, bias)
     window = slides(call, x.shape[2:], kernel)
     shape = (x.shape[0], filters, *(slide.outputs for slide in window))
 
@@ -52,19 +57,28 @@ def conv(call: Call) -> View:
 
 
 @operator("BatchNormalization")
-def batch_normalization(call: Call) -> View:
+def batch_normalization(call: Call) -> list[View]:
     graph, x = call.graph, call.input()
-    call.attribute("momentum", float, 0.9)
-    training = call.attribute("training_mode", int, 0) or any(call.operation.outputs[1:])
-    call.require(not training, "training mode is not supported. Export the model in evaluation mode")
-    call.require(call.attribute("spatial", int, 1) == 1, "spatial = 0 is not supported")
+    momentum, training = call.attribute("momentum", float, 0.9), call.attribute("training_mode", int, 0)
+    call.require(training or not any(call.operation.outputs[1:]), "training outputs need training_mode, of opset 14")
     call.require(x.rank >= 1, "the input must not be a scalar")
-    channels = x.shape[1] if x.rank > 1 else 1
+    shape = (x.shape[1:2] if call.attribute("spatial", int, 1) else x.shape[1:]) or (1,)
+    column = [*shape, *[1] * (x.rank - 1 - len(shape))]
     statistics = [call.input(number) for number in range(1, 5)]
-    call.require(all(v.shape == (channels,) for v in statistics), f"the statistics must have shape [{channels}]")
-    gain, bias, mean, variance = (graph.cast(view, x.dtype) for view in statistics)
+    for view in statistics:
+        require_shape(call, view, shape, "statistics")
+    gain, bias, centre, variance = (graph.cast(view, x.dtype).reshaped(column) for view in statistics)
+    running = []
+    if training:
+        dims = [0, *range(2, x.rank)]
+        centre = mean(graph, x, dims)
+        offsets = graph.apply("sub", x, centre)
+        variance = mean(graph, graph.apply("mul", offsets, offsets), dims)
+        for old, new in zip(statistics[2:], (centre, variance), strict=True):
+            new = graph.apply("mul", graph.cast(new, old.dtype).reshaped(shape), 1 - momentum)
+            running.append(graph.apply("fma", old, momentum, new))
     epsilon = call.attribute("epsilon", float, 1e-5)
     scale = graph.apply("div", gain, graph.apply("sqrt", graph.apply("add", variance, epsilon)))
-    shift = graph.apply("sub", bias, graph.apply("mul", mean, scale))
-    column = [channels] + [1] * (x.rank - 2)
-    return graph.apply("fma", x, scale.reshaped(column), shift.reshaped(column))
+    if training:
+        return [graph.apply("fma", offsets, scale, bias), *running]
+    return [graph.apply("fma", x, scale, graph.apply("sub", bias, graph.apply("mul", centre, scale)))]

@@ -8,6 +8,7 @@ from itertools import accumulate
 from buildtc.artifacts.expressions import Dim, Expr, as_dim, as_expr, ceil_div, maximum, minimum, product, same
 from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
+from buildtc.graph.operators.places import clamped
 from buildtc.graph.primitives import Graph, check_size
 from buildtc.graph.views import View, whole
 from buildtc.kernels.nest import Guard
@@ -22,13 +23,13 @@ def identity(call: Call) -> View:
 
 
 @operator("Dropout")
-def dropout(call: Call) -> View:
+def dropout(call: Call) -> list[View]:
+    x, ratio = call.input(), call.optional(1)
     call.attribute("ratio", float, 0.5)
     call.attribute("seed", int, 0)
-    call.optional(1)
-    training = call.optional(2) and call.known(2).any()
+    training = call.optional(2) and call.known(2).any() and (not ratio or call.known(1).any())
     call.require(not training, "training mode is not supported. Export the model in evaluation mode")
-    return call.input()
+    return [x, call.graph.literal(1, "bool" if call.opset >= 10 else x.dtype).broadcast(x.shape)]
 
 
 def _reshape(call: Call, shape: Sequence[Dim]) -> View:
@@ -170,14 +171,14 @@ def concat(call: Call) -> View:
         sizes = list(dict.fromkeys(view.shape[other] for view in views))
         for size in sizes[1:]:
             call.require(same(size, sizes[0]), f"the shapes must be equal outside dimension {dim}")
-    return _joined(call.graph, views, dim)
+    return joined(call.graph, views, dim)
 
 
-def _joined(graph: Graph, views: Sequence[View], dim: int) -> View:
+def joined(graph: Graph, views: Sequence[View], dim: int) -> View:
     if len(views) > _MOST_JOINED:
         views = [view for view in views if view.shape[dim] != 0] or views[:1]
-        parts = [_joined(graph, views[n : n + _MOST_JOINED], dim) for n in range(0, len(views), _MOST_JOINED)]
-        return _joined(graph, parts, dim)
+        parts = [joined(graph, views[n : n + _MOST_JOINED], dim) for n in range(0, len(views), _MOST_JOINED)]
+        return joined(graph, parts, dim)
     pieces = []
     size: Dim = 0
     for view in views:
@@ -202,15 +203,20 @@ def pad(call: Call) -> View:
     graph, x, pads = call.graph, call.input(), call.moved_sizes("pads", 11, 1)
     dims = call.dims(call.known_ints(3) if call.optional(3) else range(x.rank), x.rank)
     call.require(len(pads) == 2 * len(dims), f"pads must have {2 * len(dims)} entries")
+    mode = call.attribute("mode", str, "constant")
+    call.require(mode in ("constant", "edge", "reflect", "wrap"), f"mode {mode!r} is unknown")
     before: list[Dim] = [0] * x.rank
     after: list[Dim] = [0] * x.rank
     for dim, first, last in zip(dims, pads, pads[len(dims) :], strict=False):
         kept = x.shape[dim] + minimum(first, 0) + minimum(last, 0)  # A negative pad crops.
-        call.require(kept > 0, "the pads leave nothing of the input")
+        if mode == "constant" and (kept < 0).decide():  # It crops the other side's padding too.
+            before[dim] = x.shape[dim] + first + last
+            call.require(before[dim] >= 0, "the pads make a size negative")
+            x = x.sliced(dim, 0, 0)
+            continue
+        call.require(kept >= int(mode != "constant" and (first, last) != (0, 0)), "the pads leave nothing of the input")
         x = x.sliced(dim, maximum(-first, 0), kept)
         before[dim], after[dim] = as_dim(maximum(first, 0)), as_dim(maximum(last, 0))
-    mode = call.attribute("mode", str, "constant")
-    call.require(mode in ("constant", "edge", "reflect", "wrap"), f"mode {mode!r} is unknown")
     fill = call.optional(2) or graph.literal(call.attribute("value", float, 0.0), x.dtype)
     call.require(set(fill.shape) <= {1}, "the value must be a scalar")
     if all(size == 0 for size in before + after):
@@ -218,6 +224,8 @@ def pad(call: Call) -> View:
     if mode == "constant":
         return padded(graph, x, before, after, fill.reshaped([]))
     shape = [sum(sizes) for sizes in zip(before, x.shape, after, strict=True)]
+    if 0 in shape:
+        return graph.tensor(shape, x.dtype)
     sources = zip(whole(shape), before, x.shape, strict=True)
     return graph.affine(x).mapped(shape, [_source(mode, i - start, size) for i, start, size in sources])
 
@@ -227,6 +235,6 @@ def _source(mode: str, position: Expr, size: Dim) -> Expr:
     if mode == "wrap":
         return position % size
     if mode == "edge" or size == 1 or Guard(position, size).always:
-        return minimum(maximum(position, 0), size - 1)
+        return clamped(position, size)
     period = maximum(2 * size - 2, 1)
     return minimum(position % period, period - position % period)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from buildtc.artifacts.expressions import Dim, Expr, as_dim, ceil_div, maximum, minimum
+from buildtc.artifacts.expressions import Dim, Expr, as_dim, ceil_div, maximum, minimum, same
 from buildtc.graph.operators.call import Call
+from buildtc.graph.views import View
 from buildtc.kernels.nest import Guard
 
 
@@ -36,8 +37,20 @@ class Slide:
         return output * self.stride + tap * self.dilation - self.before
 
 
-def slides(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim], ceil_mode: bool = False) -> list[Slide]:
-    rank = len(sizes)
+def kernel_of(call: Call, x: View, weights: View, bias: View | None) -> tuple[int, int, int, list[int]]:
+    """A convolution's groups, filters, channels in a group and window, checked against each other."""
+    groups = call.attribute("group", int, 1)
+    call.require(x.rank >= 3 and weights.rank == x.rank, "the input and the weights need the same 3 or more dimensions")
+    filters, depth, *kernel = map(int, weights.shape)
+    call.require(groups > 0 and same(x.shape[1], depth * groups), f"the weights expect {depth * groups} input channels")
+    call.require(filters % groups == 0, f"{filters} output channels do not divide into {groups} groups")
+    call.require(list(call.ints("kernel_shape", kernel)) == kernel, "kernel_shape disagrees with the weights")
+    call.require(not bias or bias.shape == (filters,), f"the bias must have shape [{filters}]")
+    return groups, filters, depth, kernel
+
+
+def steps(call: Call, rank: int, kernel: Sequence[Dim]) -> tuple[Sequence[int], Sequence[int], Sequence[int], str]:
+    """The attributes strides, dilations, pads and auto_pad, checked."""
     strides, dilations = call.ints("strides", [1] * rank), call.ints("dilations", [1] * rank)
     pads, auto_pad = call.ints("pads", [0] * 2 * rank), call.attribute("auto_pad", str, "NOTSET")
     call.require(
@@ -49,11 +62,17 @@ def slides(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim], ceil_mode: b
     )
     call.require(all(0 <= pad < 2**31 for pad in pads), "pads must not be negative")
     call.require(auto_pad in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"auto_pad {auto_pad!r} is unknown")
+    return strides, dilations, [0] * 2 * rank if auto_pad == "VALID" else pads, auto_pad
+
+
+def slides(call: Call, sizes: Sequence[Dim], kernel: Sequence[Dim], ceil_mode: bool = False) -> list[Slide]:
+    rank = len(sizes)
+    strides, dilations, pads, auto_pad = steps(call, rank, kernel)
     result = []
     for dim, (size, taps, stride, dilation) in enumerate(zip(sizes, map(int, kernel), strides, dilations, strict=True)):
         reach = (taps - 1) * dilation + 1
-        before: Dim = 0 if auto_pad == "VALID" else pads[dim]
-        after: Dim = 0 if auto_pad == "VALID" else pads[rank + dim]
+        before: Dim = pads[dim]
+        after: Dim = pads[rank + dim]
         outputs = (size + before + after - reach) // stride + 1
         if auto_pad.startswith("SAME"):
             outputs = ceil_div(size, stride)
