@@ -131,11 +131,17 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
             loads *= 2
         step = max(rows * vectors / _FMAS_PER_CYCLE, loads, _FMA_LATENCY, vectors * vector_bytes / bandwidth)
         # Loads that fit beside the arithmetic still cost a little, and so does the loop itself.
-        return depth * (step + loads / 10 + 0.25) + rows * vectors + _TILE_OVERHEAD_CYCLES
+        streamed = vectors * (panel > machine.l1_bytes / 2)
+        return depth * (step + (loads + streamed) / 10 + 0.25) + rows * vectors + _TILE_OVERHEAD_CYCLES
 
-    def cycles(tile: tuple[int, int, int]) -> float:
+    def cycles_for(tile: tuple[int, int, int], width: int) -> float:
         shapes = product(_pieces(height, tile[0]), _pieces(width, tile[1]), _pieces(all_vectors, tile[2]))
         return sum(ny * nx * nv * tile_cycles(y * x, v) for (y, ny), (x, nx), (v, nv) in shapes)
+
+    def cycles(tile: tuple[int, int, int]) -> float:
+        """For a run-time number of rows, the cycles per row of small and large numbers alike."""
+        widths = [width] if fixed else [min(width, 3**power) for power in range(1, 8)]
+        return sum(cycles_for(tile, rows) / rows for rows in widths)
 
     def candidates() -> Iterator[tuple[int, int, int]]:
         for vectors in range(1, min(all_vectors, machine.registers // 3) + 1):

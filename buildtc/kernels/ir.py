@@ -208,6 +208,7 @@ class Builder:
     """Collects statements, so that a schedule reads like the loop nest that it emits."""
 
     def __init__(self, dtypes: Sequence[str]) -> None:
+        self.can_read_back = True  # Whether the kernel may read its result.
         self.dtypes = (*dtypes, "float32")  # Of each operand, and last of shared memory.
         self.body: list[Statement] = []
         self._numbers = count()

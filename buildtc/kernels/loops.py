@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import pairwise, product
 from typing import NamedTuple
@@ -124,12 +124,15 @@ class _Loops:
         else:
             totals = tile.start(reduction)
             looped = len(reduction.axes) - tiling.unrolled
+            # A run-time remainder may be the only tile, and then the processor's own prefetching does better.
+            sizes = zip(self._nest.axes, spans, tiling.tile, strict=True)
+            whole = all(span.size == size or isinstance(axis.extent, int) for axis, span, size in sizes)
+            prefetch = self._prefetcher(reduction, spans) if tiling.prefetch and whole else lambda step: None
             with ExitStack() as loops:
                 step = {axis.name: loops.enter_context(ir.loop(axis.extent)) for axis in reduction.axes[:looped]}
                 taps = product(*([(a.name, as_expr(n)) for n in range(a.extent)] for a in reduction.axes[looped:]))
                 tile.accumulate(reduction, totals, [step | dict(tap) for tap in taps])
-                if tiling.prefetch:
-                    self._prefetch(reduction, spans, step)
+                prefetch(step)
             tile.finish(totals)
 
     def _reduce_across(self, tile: Tile, reduction: Reduction, totals: list[Var]) -> None:
@@ -140,23 +143,24 @@ class _Loops:
             for position, active in vector_steps(ir, last.extent, lanes):
                 tile.accumulate(reduction, totals, [place | {last.name: position}], across=active)
 
-    def _prefetch(self, reduction: Reduction, spans: Sequence[_Span], step: Place) -> None:
+    def _prefetcher(self, reduction: Reduction, spans: Sequence[_Span]) -> Callable[[Place], None]:
         """The tiles that share a block of packed weights each fetch their part of the block after it."""
-        weights, block = reduction.factors[1], self._tiling.columns
-        sharing, number, origin = as_expr(1), ZERO, dict.fromkeys(step, ZERO)
+        ir, weights, block = self._ir, reduction.factors[1], self._tiling.columns
+        sharing, number, origin = as_expr(1), ZERO, {axis.name: ZERO for axis in reduction.axes}
         for axis, span, size in zip(self._nest.axes, spans, self._tiling.tile, strict=True):
             origin[axis.name] = span.start
             if not weights.uses(axis):
                 count = ceil_div(axis.extent, size)
                 sharing, number = sharing * count, number * count + span.start // size
-        depth, part = volume(reduction.axes), as_dim(ceil_div(block, sharing))
+        # Named here, so that no division is left inside the loop.
+        depth, part = volume(reduction.axes), ir.let(as_expr(ceil_div(block, sharing)), block + 1)
+        start = weights.offset.substitute(origin) + (number * part + block) * depth
+        start = ir.let(start, start.high + 1)
         strides = [volume(reduction.axes[position + 1 :]) for position in range(len(reduction.axes))]
-        done = dot((step[axis.name] for axis in reduction.axes), strides)
-        following = weights.offset.substitute(origin) + depth * block
-        per_line = LINE_BYTES // ELEMENT_BYTES
-        start = following + (number * depth + done) * part
-        if isinstance(part, int):
-            for line in range(0, part, per_line):
-                self._ir.prefetch(weights.tensor, start + line)
-        else:
-            self._ir.prefetch(weights.tensor, start)
+
+        def prefetch(step: Place) -> None:
+            done = dot((step[axis.name] for axis in reduction.axes), strides)
+            for line in range(0, max(1, part.low), LINE_BYTES // ELEMENT_BYTES):
+                ir.prefetch(weights.tensor, start + done * part + line)
+
+        return prefetch

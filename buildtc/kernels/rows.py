@@ -1,7 +1,8 @@
 """Emits `Rows`: a formula that reduces along one axis and then uses the result, as softmax and the norms do.
 
 Each reduction is a pass over the row, which is still in the cache for the next. The last pass stores. What does
-not change along the row is computed once, and the rest again in each pass that needs it.
+not change along the row is computed once, and the rest again in each pass that needs it, but for a costly
+function that the last reduction reads: that waits in the result's own memory.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from buildtc.kernels.nest import Along, Apply, Guard, Index, Nest, Reduction
 from buildtc.kernels.spec import Rows
 from buildtc.kernels.tile import Place, Point, Tile
 from buildtc.kernels.vectors import LANE
+
+_COSTLY = ("exp", "pow")
 
 
 def row_tasks(nest: Nest, rows: Rows) -> dict[str, Dim]:
@@ -51,19 +54,30 @@ class _Row:
         self._ir, self._nest, self._rows, self._place, self._active = ir, nest, rows, place, active
         self._axis, self._across = nest.row, nest.row == nest.axes[-1]
         self._varying = nest.varying(nest.row)
+        self._can_keep = ir.dtypes[0] == "float32" and ir.can_read_back
         self._uniform: dict[int, Var] = {}
 
     def emit(self) -> None:
         ir, steps, point = self._ir, self._nest.steps, Point(self._place, self._active)
+        last = max(number for number, step in enumerate(steps) if isinstance(step, Along))
+        kept = None
         for number, step in enumerate(steps):
             if isinstance(step, Along):
-                self._uniform[number] = self._reduce(step)
+                source = steps[step.arg]
+                if number == last and self._can_keep and isinstance(source, Apply) and source.op in _COSTLY:
+                    kept = step.arg
+                self._uniform[number] = self._reduce(step, keep=kept is not None)
             elif not self._varying[number]:
                 self._uniform[number] = self._value(number, point, dict(self._uniform))
         for point in self._points():
-            store = self._nest.store.substitute(point.place)
-            value = self._value(len(steps) - 1, point, dict(self._uniform))
-            vectors.store(ir, store.tensor, store.offset, value, point.active)
+            values = dict(self._uniform)
+            if kept is not None:
+                values[kept] = Tile(ir, self._nest, self._rows.lanes, [point]).value(self._nest.store, {}, point)
+            self._store(self._value(len(steps) - 1, point, values), point)
+
+    def _store(self, value: Var, point: Point) -> None:
+        store = self._nest.store.substitute(point.place)
+        vectors.store(self._ir, store.tensor, store.offset, value, point.active)
 
     def _points(self) -> Iterator[Point]:
         """This thread's points of the row. While the caller holds one, it emits inside the loop over them."""
@@ -90,12 +104,14 @@ class _Row:
             values[number] = Tile(self._ir, self._nest, self._rows.lanes, [point]).value(step, values, point)
         return values[number]
 
-    def _reduce(self, step: Along) -> Var:
+    def _reduce(self, step: Along, keep: bool) -> Var:
         ir, lanes, threads = self._ir, self._rows.lanes, self._rows.threads
         nothing = scalar.identity(step.combine, "float32")
         total = ir.constant(nothing, lanes)
         for point in self._points():
             value = self._value(step.arg, point, dict(self._uniform))
+            if keep:
+                self._store(value, point)
             if self._across and point.active < lanes:
                 active = ir.join([ir.constant(1, 1, "uint8")] * point.active, lanes, 0)
                 value = ir.compute("select", active, value, nothing)
