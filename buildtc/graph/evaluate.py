@@ -126,7 +126,8 @@ def evaluate(nests: Sequence[Nest], shape: Sequence[Dim], dtype: str, arrays: Ma
                     assert isinstance(step, Constant)
                     values.append(np.array(step.value, step.dtype))
             if symbolic:
-                result.reshape(-1)[positions(dot(nest.store.index, row_major(shape)), nest.axes)] = values[-1]
+                places = positions(dot(nest.store.index, row_major(shape)), nest.axes)
+                result.reshape(-1)[places.reshape(-1)] = np.broadcast_to(values[-1], places.shape).reshape(-1)
             else:
                 read(result, nest.store.index, nest.axes)[...] = values[-1]
     return plain(result, dtype)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from buildtc.artifacts.dtypes import is_float
-from buildtc.artifacts.expressions import Dim, as_dim, bound, ceil_div, minimum, product
+from buildtc.artifacts.expressions import Dim, as_dim, bound, ceil_div, maximum, minimum, product
 from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.primitives import Graph
@@ -15,6 +17,8 @@ from buildtc.kernels.nest import Reduction, axes_of
 
 # A running float32 sum drifts as it grows, so a longer one is taken as a sum of sums.
 _LONGEST_SUM = 4096
+_ON_NUMBERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_ON_SIZES = _ON_NUMBERS | {"max": np.frompyfunc(maximum, 2, 1), "min": np.frompyfunc(minimum, 2, 1)}
 
 
 def reduced(graph: Graph, combine: str, x: View, dims: Sequence[int]) -> View:
@@ -23,6 +27,11 @@ def reduced(graph: Graph, combine: str, x: View, dims: Sequence[int]) -> View:
     if not dims:
         return x
     shape = [1 if dim in dims else extent for dim, extent in enumerate(x.shape)]
+    if not is_float(x.dtype) and x.size != 0 and (known := graph.value(x)) is not None:  # Arithmetic on shapes.
+        combined = (_ON_SIZES if known.dtype == object else _ON_NUMBERS)[combine]
+        for dim in dims:
+            known = combined.reduce(known, dim, known.dtype, keepdims=True)
+        return graph.literal(known, x.dtype)
     if combine == "add" and is_float(x.dtype) and bound(product(x.shape[dim] for dim in dims)) > _LONGEST_SUM:
         if len(dims) == 1:
             return _sum_in_blocks(graph, x, dims[0], shape)
