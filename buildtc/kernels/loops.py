@@ -124,10 +124,7 @@ class _Loops:
         else:
             totals = tile.start(reduction)
             looped = len(reduction.axes) - tiling.unrolled
-            # A run-time remainder may be the only tile, and then the processor's own prefetching does better.
-            sizes = zip(self._nest.axes, spans, tiling.tile, strict=True)
-            whole = all(span.size == size or isinstance(axis.extent, int) for axis, span, size in sizes)
-            prefetch = self._prefetcher(reduction, spans) if tiling.prefetch and whole else lambda step: None
+            prefetch = self._prefetcher(reduction, spans) if tiling.prefetch else lambda step: None
             with ExitStack() as loops:
                 step = {axis.name: loops.enter_context(ir.loop(axis.extent)) for axis in reduction.axes[:looped]}
                 taps = product(*([(a.name, as_expr(n)) for n in range(a.extent)] for a in reduction.axes[looped:]))
@@ -152,6 +149,13 @@ class _Loops:
             if not weights.uses(axis):
                 count = ceil_div(axis.extent, size)
                 sharing, number = sharing * count, number * count + span.start // size
+        rows = [
+            (a, s.size < n)
+            for a, s, n in zip(self._nest.axes, spans, self._tiling.tile, strict=True)
+            if not weights.uses(a)
+        ]
+        if all(partial and not isinstance(axis.extent, int) for axis, partial in rows):
+            return lambda step: None  # It may be the only tile, and then the processor's own prefetching does better.
         # Named here, so that no division is left inside the loop.
         depth, part = volume(reduction.axes), ir.let(as_expr(ceil_div(block, sharing)), block + 1)
         start = weights.offset.substitute(origin) + (number * part + block) * depth
