@@ -119,7 +119,8 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
         free += 1
     height, width = ([1, 1] + [axis.most for axis in outer[len(outer) - free :]])[-2:]
     fixed = not free or isinstance(outer[-1].extent, int)
-    row_bytes = bound(data.offset.stride(outer[-1].name) or 0) * ELEMENT_BYTES if free else 0
+    row_stride = data.offset.stride(outer[-1].name) if free else None
+    row_bytes = row_stride * ELEMENT_BYTES if isinstance(row_stride, int) else ELEMENT_BYTES
     vector_bytes = machine.lanes * ELEMENT_BYTES
     all_vectors = -(-columns.most // machine.lanes)
 
