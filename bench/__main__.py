@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import builds, report, runs
+from bench import builds, report, runs, scale, watching
 from bench.processes import Failure
 from bench.rounds import OURS
 from bench.subject import prepare
@@ -22,7 +22,13 @@ BENCHMARKS = {
     "weights": (builds.weights_changed, 3),
     "inference": (runs.inference, 30),
     "load": (runs.first_result, 10),
+    "watch": (watching.weights_saved, 3),
+    "layer": (watching.layer_saved, 3),
+    "many": (scale.many_models, 20),
+    "large": (scale.many_weights, 2),
 }
+# These make their own models, so they run once, and only when asked for.
+ON_REQUEST = ("many", "large")
 
 
 def benchmark_names(text: str) -> list[str]:
@@ -47,9 +53,9 @@ def dimension(text: str) -> tuple[str, int]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    add = parser.add_argument
+    add, usual = parser.add_argument, [name for name in BENCHMARKS if name not in ON_REQUEST]
     add("models", nargs="+", type=Path, metavar="MODEL.onnx")
-    add("--only", type=benchmark_names, default=list(BENCHMARKS), help=f"some of {','.join(BENCHMARKS)}")
+    add("--only", type=benchmark_names, default=usual, help=f"some of {','.join(BENCHMARKS)}")
     add("--rounds", type=count, metavar="N", help="turns for each contestant (default: 3 to 30, by row)")
     add("--json", type=Path, metavar="FILE", help="also write every sample to this file")
     add("--dim", type=dimension, action="append", default=[], metavar="NAME=SIZE", help="bind a dimension")
@@ -74,7 +80,7 @@ def main() -> int:
                 print(f"{path}: {failure}", file=sys.stderr)
                 status = 1
                 continue
-            for name in args.only:
+            for name in (name for name in args.only if name not in ON_REQUEST or path == args.models[0]):
                 benchmark, default_rounds = BENCHMARKS[name]
                 for row in benchmark(subject, args.rounds or default_rounds):
                     print(report.render(row), flush=True)

@@ -2,12 +2,15 @@
 
 import json
 import shutil
-from contextlib import suppress
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 
-from bench.processes import PYTHON, Command, Failure, console_script, run
+from bench.processes import ENVIRONMENT, PYTHON, Command, Failure, console_script, run
 from bench.subject import Subject
 
 LABEL = "//:model"
@@ -45,6 +48,20 @@ class Workspace:
         ran = {stage: counts["run"] for stage, counts in summary["actions"].items() if counts["run"]}
         output = summary["outputs"][LABEL]
         return Build(finished.seconds, ran, self._root / output["path"], output["digest"])
+
+    @contextmanager
+    def watching(self) -> Iterator[IO[bytes]]:
+        """The lines of a running `buildtc watch --json`."""
+        command: Command = [console_script("buildtc"), "watch", LABEL, "--json"]
+        environment = ENVIRONMENT | {"BUILDTC_CACHE": str(self._cache)}
+        with subprocess.Popen(
+            command, cwd=self._root, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as process:
+            assert process.stdout
+            try:
+                yield process.stdout
+            finally:
+                process.terminate()
 
 
 def compile_bytecode() -> None:
