@@ -86,17 +86,21 @@ def test_lifting_tensors_leaves_the_model_as_protobuf_reads_it(fuzz):
     good = net.model(net.Add(net.Constant(value=floats), net.weight(5000))).SerializeToString()
     assert len(lift(memoryview(good))[1]) == 2
 
-    def read(content, lifted):
+    def read(whole, content, lifted):
         try:
             model = onnx.ModelProto.FromString(bytes(content))
         except Exception:
             return None
         for tensor in [*model.graph.initializer, *(a.t for node in model.graph.node for a in node.attribute)]:
-            values = lifted.get(tensor.raw_data) or tensor.raw_data or np.array(tensor.float_data, "f").tobytes()
+            values = (
+                whole[lifted.get(tensor.raw_data, slice(0))]
+                or tensor.raw_data
+                or np.array(tensor.float_data, "f").tobytes()
+            )
             tensor.raw_data = bytes(values)
             tensor.ClearField("float_data")
         return model.SerializeToString()
 
     @fuzz(mutations(good, reach=80) | mutations(good))
     def _(content):
-        assert read(*lift(memoryview(content))) == read(content, {})
+        assert read(content, *lift(memoryview(content))) == read(content, content, {})

@@ -11,7 +11,6 @@ import xxhash
 
 BLOBS = "cas"
 SUFFIX = ".buildtc"  # Marks a file in the cache as ours. Bazel's disk cache has the same folders and digests.
-Content = bytes | memoryview | list[bytes | memoryview]  # A list is the pieces of one blob, in order.
 
 
 class Blob(namedtuple("Blob", ("digest", "size", "checksum"))):
@@ -23,8 +22,8 @@ class Blob(namedtuple("Blob", ("digest", "size", "checksum"))):
     checksum: str
 
     @staticmethod
-    def of(content: Content) -> Blob:
-        return Blob.of_chunks(chunks_of(content))
+    def of(content: bytes | memoryview) -> Blob:
+        return Blob.of_chunks([content])
 
     @staticmethod
     def of_chunks(chunks: Iterable[bytes | memoryview]) -> Blob:
@@ -49,10 +48,6 @@ def sha256(content: bytes | memoryview) -> str:
 
 def checksum(content: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(content)
-
-
-def chunks_of(content: Content) -> list[bytes | memoryview]:
-    return content if isinstance(content, list) else [content]
 
 
 def cache_path(cache: str, kind: str, key: str) -> str:

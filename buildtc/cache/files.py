@@ -45,8 +45,19 @@ def is_intact(store: Store, path: str, blob: Blob) -> bool:
         return False
 
 
+def read(path: str, blob: Blob) -> memoryview:
+    """A file's bytes in memory, so that what is compiled is exactly what was hashed."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if blob.describes(content := file.read()):
+                return memoryview(content)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        pass
+    raise BadRead(f"{path} changed during the build")
+
+
 def take_in(store: Store, path: str, blob: Blob) -> None:
-    """Copy a file into the cache, so that what is compiled is exactly what was hashed."""
+    """As `read`, but into the cache."""
 
     def checked() -> Iterator[memoryview]:
         fast = xxhash.xxh3_128()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import msgpack
 
-from buildtc.artifacts.blobs import BLOBS, Blob, Content, cache_path, checksum, chunks_of, map_file, touch
+from buildtc.artifacts.blobs import BLOBS, Blob, cache_path, checksum, map_file, touch
 from buildtc.cache import ledger
 from buildtc.cache.atomic import write_atomically
 from buildtc.errors import BuildtcError
@@ -58,9 +58,9 @@ class Store:
             return False
         return True
 
-    def put(self, content: Content) -> Blob:
+    def put(self, content: bytes | memoryview) -> Blob:
         blob = Blob.of(content)
-        self.put_known(blob, chunks_of(content))
+        self.put_known(blob, [content])
         return blob
 
     def put_known(self, blob: Blob, chunks: Iterable[bytes | memoryview]) -> None:

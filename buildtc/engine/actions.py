@@ -17,7 +17,7 @@ class Stage:
 
     `sources` are the other modules and packages of buildtc that it imports, and `tools` the distributions.
     An `analysis` stage decides what other actions there are, so even a dry run runs it. `lasts` tells from a value
-    whether the result may be cached.
+    whether the result may be cached. `unkeyed_inputs` are those that another input vouches for.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Stage:
         self.name, self.module, self.sources, self.tools = name, module, sources, tools
         self.analysis = analysis
         self.lasts: Callable[[Any], bool] = lambda _: True
+        self.unkeyed_inputs: Sequence[str] = ()
         self._compiler: dict[str, str] | None = None
 
     def compiler(self) -> dict[str, str]:
@@ -61,7 +62,7 @@ class Action:
 
     def description(self) -> dict[str, Any]:
         """What the key hashes."""
-        inputs = {name: blob.digest for name, blob in self.inputs.items()}
+        inputs = {name: blob.digest for name, blob in self.inputs.items() if name not in self.stage.unkeyed_inputs}
         return {
             "stage": self.stage.name,
             "compiler": self.stage.compiler(),

@@ -111,7 +111,7 @@ class Engine:
             self.errors.append(error)
 
     def source(self, path: str) -> Blob:
-        """A file as an input. It is copied into the cache only if an action that reads it has to run."""
+        """A file as an input. It stays where it is, and whatever reads it checks that it is still the same."""
         if path not in self.sources:
             blob = self.sources[path] = files.identify(self.store, path)
             self._origins[blob] = path
@@ -144,15 +144,12 @@ class Engine:
     def _start(self, step: Step) -> None:
         if self._lease is None:
             self._lease = leases.take(self.store.folder, self.started_ns, self.store.file_mode)
-        for blob in step.action.inputs.values():
-            if blob in self._origins:
-                files.take_in(self.store, self._origins[blob], blob)
-                del self._origins[blob]
         if self._executor is None:
             from buildtc.engine.workers import Workers
 
             self._executor = Workers(self.store, self._jobs)
-        self._executor.submit(step.key, step.action)
+        origins = {name: self._origins[blob] for name, blob in step.action.inputs.items() if blob in self._origins}
+        self._executor.submit(step.key, step.action, origins)
         self._unfinished += 1
 
     def _foresee(self, step: Step) -> None:

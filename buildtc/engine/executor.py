@@ -1,7 +1,8 @@
-"""What the engine asks of whatever runs its actions. Inputs and outputs travel as blobs in the store."""
+"""What the engine asks of whatever runs its actions. Outputs travel as blobs in the store."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from buildtc.engine.actions import Action
@@ -16,7 +17,8 @@ class Finished(NamedTuple):
 
 
 class Executor(Protocol):
-    def submit(self, key: str, action: Action) -> None: ...
+    def submit(self, key: str, action: Action, origins: Mapping[str, str]) -> None:
+        """`origins` has the paths of the inputs that are source files. `cache.files` reads or stores them safely."""
 
     def wait(self) -> list[Finished]:
         """The actions that finish within a tick."""

@@ -18,10 +18,12 @@ from typing import Any
 import msgpack
 
 from buildtc.artifacts.blobs import Blob
+from buildtc.cache import files
 from buildtc.cache.store import BadRead, Store
 from buildtc.errors import BuildtcError, describe
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_MAX_HELD_BYTES = 128 << 20
 
 
 def serve(store: Store, connection: Connection, inherited: Sequence[Connection], preload: Sequence[str]) -> None:
@@ -59,9 +61,24 @@ def _stop(*_: object) -> None:
     sys.exit(1)
 
 
-def execute(store: Store, module: str, params: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+def _read(store: Store, inputs: Mapping[str, Blob], origins: Mapping[str, bytes]) -> dict[str, memoryview]:
+    """Source files are read into memory while they fit. Larger ones are mapped from copies in the cache."""
+    contents, room = {}, _MAX_HELD_BYTES
+    for name, blob in inputs.items():
+        if name in origins and blob.size <= room:
+            contents[name], room = files.read(os.fsdecode(origins[name]), blob), room - blob.size
+            continue
+        if name in origins:
+            files.take_in(store, os.fsdecode(origins[name]), blob)
+        contents[name] = store.read(blob)
+    return contents
+
+
+def execute(
+    store: Store, module: str, params: Mapping[str, Any], inputs: Mapping[str, Any], origins: Mapping[str, bytes]
+) -> dict[str, Any]:
     try:
-        contents = {name: store.read(Blob(*fields)) for name, fields in inputs.items()}
+        contents = _read(store, {name: Blob(*fields) for name, fields in inputs.items()}, origins)
         value, outputs = importlib.import_module(module).run(params, contents)
         return {"value": value, "outputs": {name: store.put(content) for name, content in outputs.items()}}
     except BadRead as error:

@@ -7,7 +7,7 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import wait
 
 import msgpack
@@ -40,15 +40,15 @@ class Workers:
     def __init__(self, store: Store, limit: int) -> None:
         self._store, self._limit = store, limit
         self._workers: list[_Worker] = []
-        self._queue: deque[tuple[str, Action]] = deque()
+        self._queue: deque[tuple[str, Action, Mapping[str, str]]] = deque()
 
     def warm_up(self, count: int, preload: Sequence[str] = ()) -> None:
         """Starts workers until there are `count`. Each imports those modules, and calls any `warm_up` in them."""
         while len(self._workers) < min(count, self._limit):
             self._workers.append(_Worker(self._store, self._workers, preload))
 
-    def submit(self, key: str, action: Action) -> None:
-        self._queue.append((key, action))
+    def submit(self, key: str, action: Action, origins: Mapping[str, str]) -> None:
+        self._queue.append((key, action, origins))
         self._dispatch()
 
     def wait(self) -> list[Finished]:
@@ -109,10 +109,11 @@ class Workers:
             if fresh := not idle:
                 self.warm_up(len(self._workers) + 1)
                 idle = self._workers[-1:]
-            _, action = self._queue[0]
+            _, action, origins = self._queue[0]
             tools = set(action.stage.tools)
             worker = max(idle, key=lambda worker: len(worker.imported & tools))
-            request = (action.stage.module, {**action.params, **action.unkeyed}, action.inputs)
+            paths = {name: os.fsencode(path) for name, path in origins.items()}
+            request = (action.stage.module, {**action.params, **action.unkeyed}, action.inputs, paths)
             worker.start_ns = time.time_ns()
             try:
                 worker.connection.send_bytes(msgpack.packb(request))
@@ -120,7 +121,7 @@ class Workers:
                 if not fresh:  # It died while idle, so no action is to blame.
                     self._dismiss([worker])
                     continue
-            worker.job = self._queue.popleft()
+            worker.job = self._queue.popleft()[:2]
             worker.imported |= tools
 
 

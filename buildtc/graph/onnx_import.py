@@ -16,6 +16,7 @@ from buildtc.errors import BuildtcError
 from buildtc.graph.onnx_wire import lift
 from buildtc.graph.structure import DTYPES, MAX_KNOWN_ELEMENTS, MAX_NODES, Operation, Port, Stored, Structure
 
+MODEL, SMALL, EXTERNAL = "onnx", "small", "external/"
 _ALIGNMENT = 8
 _MAX_FILE_BYTES = 2**31  # Protocol buffers end here.
 _DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -33,8 +34,8 @@ def messages() -> Any:
     return module
 
 
-def parse(content: memoryview) -> tuple[Any, dict[bytes, memoryview]]:
-    """The model, and the large tensors that were left where they lie in `content`."""
+def parse(content: memoryview) -> tuple[Any, dict[bytes, slice]]:
+    """The model, and where the large tensors that it leaves out lie in `content`."""
     if bytes(content[:40]) == b"version https://git-lfs.github.com/spec/":
         raise BuildtcError("this is a Git LFS pointer, not an ONNX model. Run `git lfs pull` to fetch the model.")
     if len(content) >= _MAX_FILE_BYTES:
@@ -86,13 +87,14 @@ def _dtype(number: int) -> str:
 
 
 class Importer:
-    """Weight `n` is at `places[n]`, a (file, offset). The file is an external location, or None for the one
-    that `values` are the pieces of."""
+    """Weight `n` is at `places[n]`, a (file, offset). The file is MODEL itself, SMALL, or an external location after
+    EXTERNAL. `files` has the first and the last by those names. `embedded` has the weights that are not external."""
 
-    def __init__(self, model: Any, lifted: Mapping[bytes, memoryview], external: Mapping[str, memoryview]) -> None:
-        self.places: list[tuple[str | None, int]] = []
-        self.values: list[bytes | memoryview] = []
-        self._size, self._lifted, self._external = 0, lifted, external
+    def __init__(self, model: Any, lifted: Mapping[bytes, slice], files: Mapping[str, memoryview]) -> None:
+        self.places: list[tuple[str, int]] = []
+        self.small = bytearray()
+        self.embedded: list[bytes | memoryview] = []
+        self._lifted, self._files = lifted, files
         graph = model.graph
         initializers = {_text(tensor.name): self._stored(tensor) for tensor in graph.initializer}
         self.structure = Structure(
@@ -132,32 +134,35 @@ class Importer:
             return Stored(_dtype(tensor.data_type), shape, -1)
         dtype, code, field = DTYPES[tensor.data_type]
         size = prod(shape) * array(code).itemsize
-        place = None
+        place, location = None, None
         content: bytes | memoryview
         try:
             if tensor.data_location == tensor.EXTERNAL:
                 entries = _external(tensor)
                 location, start = entries["location"], int(entries.get("offset", 0))
-                place = (location, start)
+                place = (EXTERNAL + location, start)
                 length = int(entries.get("length", size)) if start >= 0 else 0
-                content = self._external[location][start : start + length]
+                content = self._files[place[0]][start : start + length]
+            elif span := self._lifted.get(raw := tensor.raw_data):
+                place, content = (MODEL, span.start), self._files[MODEL][span]
             else:
-                raw = tensor.raw_data
-                content = self._lifted.get(raw) or raw or array(code, getattr(tensor, field)).tobytes()
+                content = raw or array(code, getattr(tensor, field)).tobytes()
         except (ValueError, OverflowError) as error:
             raise BuildtcError(f"tensor {tensor.name!r} is malformed: {error}. Export the model again.") from None
         if len(content) != size or any(extent < 0 for extent in shape):
-            holder = f"external data file {place[0]!r}" if place else "the file"
+            holder = f"external data file {location!r}" if location is not None else "the file"
             raise BuildtcError(
                 f"tensor {tensor.name!r} is {dtype}{list(shape)}, which takes {size} bytes, but {holder} has "
                 f"{len(content)} for it. Export or download the model again."
             )
         if prod(shape) <= (1 if dtype.startswith("float") else MAX_KNOWN_ELEMENTS):
             return Stored(dtype, shape, bytes(content))
-        self.places.append(place or (None, self._size))
+        self.places.append(place or (SMALL, len(self.small)))
+        if location is None:
+            self.embedded.append(content)
         if not place:
-            self.values += [content, bytes(-size % _ALIGNMENT)]
-            self._size += size + -size % _ALIGNMENT
+            self.small += content
+            self.small += bytes(-size % _ALIGNMENT)
         return Stored(dtype, shape, len(self.places) - 1)
 
 

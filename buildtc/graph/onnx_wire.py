@@ -17,19 +17,19 @@ _INNER = {
 }
 
 
-def lift(content: memoryview) -> tuple[memoryview, dict[bytes, memoryview]]:
-    """The file with a unique token as the `raw_data` of each large tensor, and the bytes that each token stands for.
+def lift(content: memoryview) -> tuple[memoryview, dict[bytes, slice]]:
+    """The file with a unique token as the `raw_data` of each large tensor, and where in the file each one lies.
 
     A file that is not well formed comes back as it is, for protobuf to refuse.
     """
-    lifted: dict[bytes, memoryview] = {}
+    lifted: dict[bytes, slice] = {}
     try:
-        return memoryview(_rewrite(content, "model", lifted)), lifted
+        return memoryview(_rewrite(content, 0, "model", lifted)), lifted
     except (IndexError, KeyError):
         return content, {}
 
 
-def _rewrite(message: memoryview, kind: str, lifted: dict[bytes, memoryview]) -> bytes:
+def _rewrite(message: memoryview, offset: int, kind: str, lifted: dict[bytes, slice]) -> bytes:
     fields = list(_fields(message))
     payloads = {_RAW_DATA}
     if kind == "tensor":
@@ -39,13 +39,14 @@ def _rewrite(message: memoryview, kind: str, lifted: dict[bytes, memoryview]) ->
             payloads.add(_FLOAT_DATA)  # Packed floats are their raw bytes.
     pieces: list[bytes | memoryview] = []
     for number, whole, body in fields:
+        offset += len(whole)  # Now that of the field's end.
         if len(body) < _LARGE_BYTES:
             pieces.append(whole)
         elif kind == "tensor" and number in payloads:
-            lifted[token := os.urandom(16)] = body
+            lifted[token := os.urandom(16)] = slice(offset - len(body), offset)
             pieces.append(_sized(_RAW_DATA, token))
         elif inner := _INNER.get(kind, {}).get(number):
-            pieces.append(_sized(number, _rewrite(body, inner, lifted)))
+            pieces.append(_sized(number, _rewrite(body, offset - len(body), inner, lifted)))
         else:
             pieces.append(whole)
     return b"".join(pieces)

@@ -98,13 +98,13 @@ class _Model:
         return about | ({"params": target.resolved["codegen"]} if stage is stages.KERNEL else {})
 
     async def _import(self) -> dict[str, Blob]:
-        """The outputs of the import stage, and the external data files that it discovered."""
+        """The outputs of the import stage, and its inputs, with the external data files that it discovered."""
         result = await self._submit(None, stages.IMPORT, {}, self._onnx)
         external = {f"external/{location}": self._external(location) for location in result.value}
         if external:
             self._onnx = self._onnx | external
             result = await self._submit(None, stages.IMPORT, {}, self._onnx)
-        return external | dict(result.outputs)
+        return self._onnx | dict(result.outputs)
 
     def _external(self, location: str) -> Blob:
         def refuse(cause: str) -> BuildtcError:

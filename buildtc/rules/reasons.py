@@ -87,7 +87,11 @@ def _model_change(source: str, old: Mapping[str, str], new: Mapping[str, str]) -
         return "changed"
     if old["structure"] != new["structure"]:
         return "structure changed"
-    return "weights changed" if old != new or source != "onnx" else "changed, but not in its structure or weights"
+    return (
+        "weights changed"
+        if old["values"] != new["values"] or source != "onnx"
+        else "changed, but not in its structure or weights"
+    )
 
 
 def _compiler(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:

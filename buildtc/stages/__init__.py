@@ -22,6 +22,7 @@ GENRULE = _stage("genrule", "genrule", ["artifacts.blobs"], [])
 IMPORT = _stage("import", "import_model", _GRAPH, ["onnx", "protobuf"], analysis=True)
 PLAN = _stage("plan", "plan", _GRAPH, ["numpy"], analysis=True)
 PACK = _stage("pack", "pack", _GRAPH, ["numpy"])
+PACK.unkeyed_inputs = ("onnx", "places", "small")  # `values` stands for all that it takes from them.
 KERNEL = _stage("kernel", "kernel", _CODE_GENERATOR, ["llvmlite"])
 RUNTIME = _stage("runtime", "runtime", _CODE_GENERATOR, ["llvmlite"])
 LINK = _stage("link", "link", _CODE_GENERATOR, ["llvmlite", "ziglang"])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from buildtc.graph.onnx_import import Importer, external_files, messages, parse
+from buildtc.artifacts.blobs import Blob
+from buildtc.graph.onnx_import import EXTERNAL, MODEL, SMALL, Importer, external_files, messages, parse
 from buildtc.kernels.codec import encode
 from buildtc.stages.signature import Inputs, Outcome, Params
 
@@ -12,15 +13,21 @@ def warm_up() -> None:
 
 
 def run(params: Params, inputs: Inputs) -> Outcome:
-    """External data comes as inputs named `external/<location>`. Without them, the value lists the locations."""
-    model, lifted = parse(inputs["onnx"])
+    """External data comes as inputs named `external/<location>`. Without them, the value lists the locations.
+
+    Large weights are not copied out of the file. `places` and `small` say where each one is, and `values` names them
+    all: with the external data it decides what `pack` makes, wherever in the file they lie.
+    """
+    model, lifted = parse(inputs[MODEL])
     locations = external_files(model)
-    if any(f"external/{location}" not in inputs for location in locations):
+    if any(EXTERNAL + location not in inputs for location in locations):
         return locations, {}
-    imported = Importer(model, lifted, {location: inputs[f"external/{location}"] for location in locations})
-    places = [("values" if file is None else f"external/{file}", offset) for file, offset in imported.places]
+    imported = Importer(model, lifted, inputs)
+    outside = [place if place[0].startswith(EXTERNAL) else None for place in imported.places]
+    values = Blob.of_chunks([encode([outside, list(map(len, imported.embedded))]), *imported.embedded])
     return [], {
         "structure": encode(imported.structure),
-        "places": encode(places),
-        "values": imported.values,
+        "values": values.digest.encode(),
+        "places": encode(imported.places),
+        SMALL: memoryview(imported.small),
     }
