@@ -39,4 +39,6 @@ def describe(error: BaseException) -> str:
         message = "out of memory. Use a smaller model, or a smaller -j."
     elif isinstance(error, OSError) and error.filename:
         message = f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space."
+    elif isinstance(error, OSError) and error.strerror:
+        message = f"{error.strerror}. Check the permissions and the free space."
     return message.encode(errors="backslashreplace").decode()

@@ -109,12 +109,13 @@ def test_sigkill_at_seeded_moments(project, references, batch):
         assert len(project.files(project.out(""))) == len(references[2]) + 2
 
 
-def test_a_killed_build_takes_its_commands_with_it(project, tmp_path):
+@pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["alone", "with its workers"])
+def test_a_killed_build_takes_its_commands_with_it(project, tmp_path, kill):
     project.write("BUILD", f'genrule(name = "g", outs = ["o"], cmd = "touch {tmp_path}/started; sleep 100")')
-    build = project.start("build", ":g")
+    build = project.start("build", ":g", start_new_session=True)
     wait_until((tmp_path / "started").exists)
     started = descendants(build.pid)
-    build.kill()
+    kill(build.pid, signal.SIGKILL)
     build.communicate()
     wait_until(lambda: not any(map(is_alive, started)), 10)
 
@@ -134,7 +135,7 @@ def test_a_crashing_worker(built, references):
 @pytest.mark.parametrize("limit", [0, 3000, 500_000])
 def test_writes_that_fail_part_way(built, references, limit):
     built.add(wide(1), BOTH)
-    assert "File too large" in built.error(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
+    assert "the free space" in built.error(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
     assert built.contents("net") == references[1]
     assert_heals(built, references[2], 1)
 

@@ -48,6 +48,8 @@ def serve(store: Store, connection: Connection, inherited: Sequence[Connection],
             request = msgpack.unpackb(connection.recv_bytes())
             busy = True
             fcntl.fcntl(connection, fcntl.F_SETFL, flags | os.O_ASYNC)
+            if connection.poll():
+                return
             reply = execute(store, *request)
             fcntl.fcntl(connection, fcntl.F_SETFL, flags)
             busy = False

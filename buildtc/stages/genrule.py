@@ -8,17 +8,19 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import signal
 import site
 import subprocess
 import tempfile
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 from buildtc.artifacts.blobs import map_file
 from buildtc.errors import BuildtcError
 from buildtc.stages.signature import Inputs, Outcome, Params
 
 _LOG_BYTES_SHOWN = 4000
+_GUARD = 'read -r group && { read -r; kill -KILL -- "-$group"; }'
+_GUARDED = 'echo $$ >&0 && exec "$0" -euo pipefail "$1" </dev/null'
 _ENVIRONMENT = {
     "PATH": "/usr/local/bin:/usr/bin:/bin",
     "LC_ALL": "C.UTF-8",
@@ -61,20 +63,24 @@ def run(params: Params, inputs: Inputs) -> Outcome:
 
 
 def _execute(script: Path, folder: Path, environment: dict[str, str], log: Path) -> int:
-    command = [shutil.which("bash") or "/bin/bash", "-euo", "pipefail", os.path.relpath(script, folder)]
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            cwd=folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+    """Nothing that the command starts may outlive it, or write to an output while that is read. A guard learns its
+    process group, and kills that when our end of a pipe closes, which it does however this process ends."""
+    bash, command = shutil.which("bash") or "/bin/bash", None
+    guard = subprocess.Popen([bash, "--norc", "-c", _GUARD], env={}, stdin=PIPE, stderr=DEVNULL, start_new_session=True)
     try:
-        return process.wait()
-    finally:  # Nothing that the command started may outlive it, or write to an output while that is read.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        with log.open("wb") as output:
+            words = [bash, "-c", _GUARDED, bash, os.path.relpath(script, folder)]
+            command = subprocess.Popen(
+                words,
+                cwd=folder,
+                env=environment,
+                stdin=guard.stdin,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        return command.wait()
+    finally:
+        guard.communicate()
+        with contextlib.suppress(ChildProcessError):
+            command.wait() if command else os.wait()  # A signal may have come before Popen returned.
