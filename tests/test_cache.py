@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 
 import pytest
 from support.nets import tiny
@@ -27,8 +26,7 @@ def cache(project, *args, status=0):
 def test_the_least_recently_used_goes_first(project, rules):
     project.write("BUILD", MEGABYTES.replace("COUNT", str(rules)))
     project.write("buildtc.toml", '[cache]\nmax_size = "3.7 MB"')
-    time.sleep(2.1 * (rules > 4))
-    for name in ("r0", "r0", "r1", "r2", "r0", "r3"):
+    for name in ("r0", "r0", "r0", "r1", "r2", "r0", "r3"):
         project.build(name)
     assert sum(file.stat().st_size for file in project.files(project.cache)) <= 3_700_000
     assert [project.build(name).ran for name in ("r0", "r2", "r3", "r1")] == [{}, {}, {}, {"genrule": 1}]

@@ -77,18 +77,21 @@ class Follower(events.FileSystemEventHandler):
                 seen = _look_again(workspace)
                 if seen.answers != workspace.seen.answers or (store and _rewritten(store, sources)):
                     return
-                trusted = seen.sources if seen.settled else {}
+                trusted = seen.sources if seen.settled and not seen.young else {}
                 if self._follow(seen):
                     continue  # It may have changed before the new watches began.
             idle()
             self._wake.wait(self._interval)
 
-    def wait_for_quiet(self, workspace: Workspace) -> tuple[float, bool]:
+    def wait_for_quiet(self, workspace: Workspace, meanwhile: Callable[[], None]) -> tuple[float, bool]:
         """Returns once the changes pause: when the last was noticed, and whether there was more than one."""
         began = changed = time.monotonic()
         state, again = _state(workspace), False
+        meanwhile()
+        pause = began + _QUIET_SECONDS - time.monotonic()
         while time.monotonic() < began + _PATIENCE_SECONDS:
-            time.sleep(_QUIET_SECONDS)
+            time.sleep(max(0, pause))
+            pause = _QUIET_SECONDS
             previous, state = state, _state(workspace)
             touched = [path for path, signature in state[1].items() if workspace.seen.sources.get(path) != signature]
             if state != previous:

@@ -86,7 +86,7 @@ class Session:
         idle = all(step.outcome == CACHED for step in engine.steps.values())
         if self._receipt_for and idle and outcome.ok and not self._args.test and not engine.dry_run:
             request, result = [self._receipt_for, self._args.target], [outcome.actions, outcome.outputs]
-            receipts.issue(self._workspace, engine.store, request, result, engine.steps)
+            receipts.issue(self._workspace, engine, request, result)
 
     async def _goal(self, patterns: Patterns) -> Built:
         built = await build(self._workspace, self._engine, patterns, self._args.target, lambda: self._check(True))

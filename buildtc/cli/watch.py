@@ -59,7 +59,7 @@ class _Watch:
         self._open: tuple[str, Store, Workers] | None = None
         self._follow_up = FollowUp(args.then, spare_stdout=args.json)
         cleanup.callback(self._follow_up.stop)
-        self._hold_until = 0.0
+        self._hold_until, self._compiler_changed = 0.0, False
         self._followed: object = None  # What the command last ran on.
 
     def run(self) -> None:
@@ -71,8 +71,8 @@ class _Watch:
             if outcome:
                 gc.collect()
                 follower.wait(self._workspace, self._open and self._open[1], outcome.sources, self._follow_up.check)
-            changed_at, in_burst = follower.wait_for_quiet(self._workspace)
-            if compiler.has_changed():
+            changed_at, in_burst = follower.wait_for_quiet(self._workspace, self._check_compiler)
+            if self._compiler_changed:
                 return
             hold = 0 if drops > _MAX_DROPS else _LONG_HOLD_SECONDS if in_burst or drops else _HOLD_SECONDS
             outcome = self._build(changed_at, hold)
@@ -113,6 +113,9 @@ class _Watch:
         if session:
             tidy(workspace, store, outcome.started_ns)
         return outcome
+
+    def _check_compiler(self) -> None:
+        self._compiler_changed = compiler.has_changed()
 
     def _check(self, wait: bool) -> None:
         if self._hold_until and (wait or time.monotonic() > self._hold_until):

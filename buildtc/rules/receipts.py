@@ -5,45 +5,76 @@ it looked at. While they all hold, so does its outcome, at the price of one `sta
 from __future__ import annotations
 
 import os
+import time
 
 import msgpack
 
-from buildtc.artifacts.blobs import checksum
+from buildtc.artifacts.blobs import Blob, checksum
 from buildtc.cache.store import RECEIPTS, Store
 from buildtc.engine import compiler
 from buildtc.workspace.root import Workspace
-from buildtc.workspace.seen import signatures
+from buildtc.workspace.seen import has_settled, signatures
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
     from typing import Any
 
+    from buildtc.engine.engine import Engine
+
 MIN_RULES = 32  # With fewer, checking every key is as quick.
+_MIN_PATHS_TO_FORK = 1000
 
 
 def redeem(workspace: Workspace, store: Store, request: object) -> Any:
     """The outcome that the same request had, if nothing that led to it has changed."""
-    record = store.recall(RECEIPTS, _key(workspace, request))
-    if not record or record["setting"] != _setting(workspace, record["variables"]):
+    now, key = time.time_ns(), _key(workspace, request)
+    record = store.recall(RECEIPTS, key)
+    if not record or record["setting"] != _setting(workspace, record["variables"]) or not _all_hold(record["halves"]):
         return None
-    found = signatures(record["paths"].split(b"\0"))
-    return record["outcome"] if checksum(msgpack.packb(found)) == record["signatures"] else None
+    if record["young"]:
+        from buildtc.cache.files import is_intact
+
+        if not all(is_intact(store, path, Blob(*blob)) for path, blob, _ in record["young"]):
+            return None
+        if all(has_settled(signature, now) for _, _, signature in record["young"]):
+            store.note(RECEIPTS, key, record | {"young": []})
+    return record["outcome"]
 
 
-def issue(workspace: Workspace, store: Store, request: object, outcome: object, results: Iterable[str]) -> None:
+def issue(workspace: Workspace, engine: Engine, request: object, outcome: object) -> None:
+    """Files too young for their signatures to stand for their content are listed, to be read again until they are."""
     seen = workspace.seen
+    contents = {path: Blob.of(content) for path, content in seen.texts.items() if path in seen.young} | engine.sources
+    young = [[path, contents[path], seen.sources[path]] for path in seen.young if path in contents]
     if seen.settled and seen.complete:
-        witnesses, variables = seen.sources | seen.outputs, sorted(seen.variables)
+        witnesses, variables = list((seen.sources | seen.outputs).items()), sorted(seen.variables)
+        halves = [dict(half) for half in (witnesses[::2], witnesses[1::2])]
         record = {
             "setting": _setting(workspace, variables),
             "variables": variables,
-            "paths": os.fsencode("\0".join(witnesses)),
-            "signatures": checksum(msgpack.packb(list(witnesses.values()))),
-            "results": " ".join(results),
+            "halves": [[os.fsencode("\0".join(half)), checksum(msgpack.packb(list(half.values())))] for half in halves],
+            "young": young,
+            "results": " ".join(engine.steps),
             "outcome": outcome,
         }
-        store.note(RECEIPTS, _key(workspace, request), record)
+        engine.store.note(RECEIPTS, _key(workspace, request), record)
+
+
+def _all_hold(halves: list[tuple[bytes, str]]) -> bool:
+    """A second process takes half, if there are enough to pay for it."""
+
+    def holds(paths: bytes, expected: str) -> bool:
+        return checksum(msgpack.packb(signatures(paths.split(b"\0")))) == expected
+
+    if halves[0][0].count(0) < _MIN_PATHS_TO_FORK or len(os.sched_getaffinity(0)) == 1:
+        return all(holds(*half) for half in halves)
+    if not (child := os.fork()):
+        status = 1
+        try:
+            status = int(not holds(*halves[1]))
+        finally:
+            os._exit(status)
+    return holds(*halves[0]) & (os.waitpid(child, 0)[1] == 0)
 
 
 def _key(workspace: Workspace, request: object) -> str:

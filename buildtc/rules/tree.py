@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from buildtc.artifacts.blobs import checksum
 from buildtc.errors import BuildtcError
 from buildtc.workspace.labels import OUT, join, path_problem
-from buildtc.workspace.root import SETTINGS_FILE, Workspace, read_text
+from buildtc.workspace.root import SETTINGS_FILE, Workspace, decode_text
 from buildtc.workspace.seen import FILE, FOLDER, signature_of
 
 TYPE_CHECKING = False
@@ -64,8 +64,9 @@ def version(workspace: Workspace, path: str) -> tuple[object, bool]:
 
 @_noted
 def text(workspace: Workspace, path: str) -> str:
-    workspace.seen.status(workspace.path(path))
-    return read_text(workspace.root, path)
+    workspace.seen.status(place := workspace.path(path))
+    with open(place, "rb") as file:
+        return decode_text(path, workspace.seen.texts.setdefault(place, file.read()))
 
 
 @_noted

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from io import BytesIO, TextIOWrapper
 
 from buildtc.errors import BuildtcError, UsageError, suggestion
 from buildtc.workspace.seen import Seen
@@ -20,10 +21,9 @@ def find_root(folder: str) -> str | None:
     return folder
 
 
-def read_text(root: str, path: str) -> str:
+def decode_text(path: str, content: bytes) -> str:
     try:
-        with open(os.path.join(root, path), encoding="utf-8-sig") as file:
-            return file.read()
+        return TextIOWrapper(BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BuildtcError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -82,7 +82,8 @@ class Workspace:
 
 
 def _read_settings(root: str) -> dict[str, str]:
-    text = read_text(root, SETTINGS_FILE)
+    with open(os.path.join(root, SETTINGS_FILE), "rb") as file:
+        text = decode_text(SETTINGS_FILE, file.read())
     if all(line.lstrip()[:1] in ("", "#") for line in text.split("\n")):
         return {}  # Importing the parser would be a fifth of a build with nothing to do.
     import tomllib

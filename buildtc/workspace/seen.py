@@ -28,9 +28,11 @@ class Seen:
     def __init__(self) -> None:
         self.answers: dict[tuple[object, ...], str] = {}  # To the questions in rules/tree.py, as first given.
         self.sources: dict[str, Signature] = {}  # While these stay the same, so do the answers.
+        self.texts: dict[str, bytes] = {}  # BUILD files and those that they load, as read.
         self.outputs: dict[str, Signature] = {}
         self.variables: set[str] = set()
-        self.settled = True  # Whether the signatures can be trusted.
+        self.settled = True  # Whether the signatures can be trusted, but for the content of the files in `young`.
+        self.young: set[str] = set()
         self.complete = True  # Not if the build asked a driver or another interpreter.
 
     def status(self, path: str) -> os.stat_result | None:
@@ -44,7 +46,9 @@ class Seen:
                 self.status(above)
             return None
         signature = self.sources.setdefault(path, signature_of(status))
-        self.settled &= has_settled(signature, now, stat.S_ISDIR(status.st_mode))
+        self.settled &= has_settled(signature, now, by_rename=True)
+        if not has_settled(signature, now, stat.S_ISDIR(status.st_mode)):
+            self.young.add(path)
         return status
 
     def kind(self, path: str) -> str | None:
