@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 
 from buildtc.artifacts.expressions import Atom, Expr, as_expr, bound
+from buildtc.kernels import ir
 from buildtc.kernels.nest import Guard
 
 
@@ -48,12 +49,24 @@ class Indices:
             result = self._apply("and", result, test)
         return result
 
+    def hoist(self, body: Sequence[ir.Statement]) -> None:
+        """Compute now what the offsets in a loop share between its rounds. LLVM does this for constant strides,
+        and gives up on products of run-time dimensions."""
+        for terms in dict.fromkeys(offset.terms for offset in _offsets(body)):
+            ready = tuple(term for term in terms if term[0].symbols <= self.symbols.keys() and _is_safe(term[0]))
+            if ready:
+                self._sum(Expr(ready, 0))
+
     def _sum(self, value: Expr) -> str:
+        """The terms of outer loops come first, so that inner loops find their sum done."""
         self.largest = max(self.largest, sum(abs(f) * max(-atom.low, atom.high) for atom, f in value.terms))
-        total, *rest = (self._apply("mul", self._atom(a), str(f)) if f != 1 else self._atom(a) for a, f in value.terms)
-        for term in rest:
-            total = self._apply("add", total, term)
-        return total
+        # Loop variables are numbered as they are made, outermost first.
+        terms = sorted(
+            value.terms,
+            key=lambda term: max(((len(name), name) for name in term[0].symbols if name[0] == "n"), default=(0, "")),
+        )
+        values = (self._apply("mul", self._atom(a), str(f)) if f != 1 else self._atom(a) for a, f in terms)
+        return reduce(partial(self._apply, "add"), values)
 
     def _atom(self, atom: Atom) -> str:
         return self.once(atom.name, lambda: self._compound(atom)) if atom.args else self.symbols[atom.name]
@@ -69,3 +82,17 @@ class Indices:
 
     def _apply(self, op: str, left: str, right: str) -> str:
         return self.once((op, left, right), lambda: self._operation(op, left, right))
+
+
+def _offsets(body: Sequence[ir.Statement]) -> Iterator[Expr]:
+    for statement in body:
+        if isinstance(statement, ir.Load | ir.Store | ir.Prefetch):
+            yield statement.offset
+        elif isinstance(statement, ir.Loop | ir.If):
+            yield from _offsets(statement.body)
+
+
+def _is_safe(atom: Atom) -> bool:
+    """Whether it can be computed where the code would not have reached it: it never divides by zero."""
+    inner = (inner for arg in atom.args for inner, _ in arg.terms)
+    return (atom.kind != "floordiv" or atom.args[1].low > 0) and all(map(_is_safe, inner))

@@ -157,6 +157,8 @@ class Printer:
                     case ir.FailIf(condition):
                         self.branch(self.emit(f"icmp ne i8 {self.first(condition)}, 0"), [], self.fail)
                     case ir.Loop(_, extent, False):
+                        if self.kernel.dims:
+                            self.indices.hoist(statement.body)
                         self.loop(statement, "0", self.indices.value(extent))
                     case ir.If(guards, inside):
                         self.branch(self.indices.condition(guards), inside)
