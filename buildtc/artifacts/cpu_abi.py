@@ -1,10 +1,28 @@
-"""What a CPU kernel library and its loader agree on. docs/artifacts.md describes the calls."""
+"""What a CPU kernel library and its callers agree on. docs/c.md describes the calls."""
 
-STATUS_OK = 0
-STATUS_NULL_ARGUMENT = 1
-STATUS_BAD_INDEX = 2
+# What a call returns: each code's name in the header, and its meaning.
+STATUSES = (
+    ("OK", "success"),
+    ("NULL_ARGUMENT", "an argument is NULL"),
+    ("BAD_INDEX", "an index in the inputs is out of range"),
+    ("BAD_DIMENSION", "a run-time dimension is outside its bounds"),
+    ("BAD_SHAPE", "the run-time dimensions break a guard of the model"),
+    ("UNFIT_CPU", "this CPU lacks features that the library was built for"),
+    ("BAD_NUMBER", "there is no input, output or step with that number"),
+)
+(
+    STATUS_OK,
+    STATUS_NULL_ARGUMENT,
+    STATUS_BAD_INDEX,
+    STATUS_BAD_DIMENSION,
+    STATUS_BAD_SHAPE,
+    STATUS_UNFIT_CPU,
+    STATUS_BAD_NUMBER,
+) = range(len(STATUSES))
 
-CONTEXT_POOL, CONTEXT_DIMS, CONTEXT_ERROR, CONTEXT_ERROR_STEP = 0, 8, 16, 20  # Byte offsets.
+# Byte offsets.
+CONTEXT_POOL, CONTEXT_DIMS, CONTEXT_ERROR, CONTEXT_ERROR_STEP = 0, 8, 16, 20
+CONTEXT_MESSAGE, CONTEXT_CPU_FEATURES, CONTEXT_BYTES = 24, 32, 40
 
 MAX_THREADS = 256
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MANIFEST = "manifest.msgpack"
+MAX_MANIFEST_BYTES = 16 << 20
 GRAPH = "graph.json"
 METADATA = "metadata.json"
 WEIGHTS = "weights.bin"
@@ -24,6 +25,10 @@ OPENCL_SOURCE, OPENCL_BINARY = "kernels.cl", "kernels.clbin"
 
 def library_name(mod_name: str) -> str:
     return f"lib{mod_name}.so"
+
+
+def header_name(mod_name: str) -> str:
+    return f"{mod_name}.h"
 
 
 class Manifest:
@@ -52,6 +57,8 @@ class Manifest:
                     "Upgrade buildtc."
                 )
             files = {path: Blob(**fields) for path, fields in record["files"].items()}
+            if any(blob.size < 0 or {"", ".", ".."} & set(path.split("/")) for path, blob in files.items()):
+                raise ValueError("a file is out of bounds")
             manifest = Manifest(record["mod_name"], record["targets"], record["omitted"], files)
         except (KeyError, TypeError, AttributeError, msgpack.UnpackException) as error:
             raise ValueError(error) from error

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
+from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import bound, to_plain
 from buildtc.artifacts.scopes import GLOBAL
 from buildtc.graph.plan import Plan
@@ -20,11 +22,20 @@ _METADATA_VERSION = 1
 
 
 def program(plan: Plan) -> dict[str, Any]:
+    """What a CPU library and its header are made from. Each of the `arguments` is a description and its most bytes.
+    Each step is a kernel's name, its operands as (argument, byte offset), and the most parts worth sharing out."""
     steps = [
         (kernel, [plan.places[operand] for operand in step.operands], useful_parts(step.spec))
         for kernel, step in plan.launches
     ]
-    return {"arguments": len(plan.graph.inputs) + len(plan.graph.outputs) + 2, "steps": steps}
+    described = metadata(plan)
+    arguments = [
+        (f"{side} {info['name']!r}", prod(info["shape"]) * ITEM_BYTES[info["dtype"]])
+        for side in ("input", "output")
+        for info in described[f"{side}s"]
+    ]
+    arguments += [("weights", plan.recipe.size), ("workspace", plan.workspace_bytes)]
+    return {"arguments": arguments, "steps": steps, "metadata": described, **_signature(plan.graph)}
 
 
 def _bounds(shape: Shape) -> list[int]:

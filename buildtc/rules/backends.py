@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from buildtc import stages
 from buildtc.artifacts.blobs import Blob
-from buildtc.artifacts.manifest import CUBIN, OPENCL_BINARY, OPENCL_SOURCE, PTX, library_name
+from buildtc.artifacts.manifest import CUBIN, OPENCL_BINARY, OPENCL_SOURCE, PTX, header_name, library_name
 from buildtc.engine.actions import Result, Stage
 from buildtc.engine.tasks import Future
 from buildtc.errors import BuildtcError
@@ -35,27 +35,27 @@ class Backend:
         futures = {kernel["name"]: self._submit(stages.KERNEL, kernel | target, {}) for kernel in plan.value}
         return {name: (await future).outputs["object"] for name, future in futures.items()}
 
-    async def _link(self, params: Mapping[str, object], inputs: Mapping[str, Blob]) -> Blob:
+    async def _link(self, params: Mapping[str, object], inputs: Mapping[str, Blob]) -> Mapping[str, Blob]:
         result: Result = await self._submit(stages.LINK, {"kind": self._kind, **params}, inputs)
-        return result.outputs["code"]
+        return result.outputs
 
 
 class _Cpu(Backend):
     def __init__(self, submit: Submit, target: Target, mod_name: str) -> None:
         super().__init__(submit, target, mod_name)
-        self._triple = {"triple": self._codegen["triple"]}
-        self._runtime = submit(stages.RUNTIME, self._triple, {})
+        self._runtime = submit(stages.RUNTIME, {"triple": self._codegen["triple"]}, {})
 
     async def code(self, plan: Result) -> dict[str, Blob]:
-        inputs = await self._kernels(plan)
-        inputs |= {"runtime": (await self._runtime).outputs["object"], "program": plan.outputs["program"]}
-        return {library_name(self._mod_name): await self._link(self._triple | {"mod_name": self._mod_name}, inputs)}
+        inputs, runtime = await self._kernels(plan), (await self._runtime).outputs
+        inputs |= {"runtime": runtime["object"], "libc": runtime["libc"], "program": plan.outputs["program"]}
+        linked = await self._link(self._codegen | {"mod_name": self._mod_name}, inputs)
+        return {library_name(self._mod_name): linked["code"], header_name(self._mod_name): linked["header"]}
 
 
 class _Cuda(Backend):
     async def code(self, plan: Result) -> dict[str, Blob]:
         self.description["cubin"] = self._target.resolved["cubin"]
-        files = {PTX: await self._link({}, await self._kernels(plan))}
+        files = {PTX: (await self._link({}, await self._kernels(plan)))["code"]}
         if self._target.resolved["cubin"]:
             files[CUBIN] = (await self._submit(stages.CUBIN, self._codegen, {"ptx": files[PTX]})).outputs["cubin"]
         return files
@@ -65,7 +65,7 @@ class _OpenCl(Backend):
     async def code(self, plan: Result) -> dict[str, Blob]:
         resolved = self._target.resolved
         self.description |= {"options": resolved["options"], "device": None}
-        files = {OPENCL_SOURCE: await self._link({}, await self._kernels(plan))}
+        files = {OPENCL_SOURCE: (await self._link({}, await self._kernels(plan)))["code"]}
         if resolved["device"] is not None:
             from buildtc.stages.clbin import find_device
 

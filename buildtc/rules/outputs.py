@@ -1,7 +1,8 @@
 """Puts what was built into buildtc-out, as copies that never link into the cache.
 
 An artifact is a folder named by its digest, and a link to it that one rename replaces. A reader sees the
-whole old artifact or the whole new one. Files that are already right are left alone.
+whole old artifact or the whole new one. Files that are already right are left alone, and equal files of one
+artifact are hard links to each other.
 """
 
 from __future__ import annotations
@@ -101,11 +102,15 @@ class _Out:
 
     def artifact(self, path: str, files: Mapping[str, Blob]) -> None:
         versions, digest = f"{_ARTIFACTS}/{checksum(path.encode())[:16]}", files[MANIFEST].digest[:32]
+        first: dict[Blob, str] = {}
         for name, blob in files.items():
+            place = f"{versions}/{digest}/{name}"
+            if first.setdefault(blob, place) != place and self._twin(place, first[blob]):
+                continue
             self._seen.output(cached := self._store.path(blob))  # Loading by digest reads this copy.
             if not is_intact(self._store, cached, blob):
                 raise BadRead(f"{cached} is damaged")
-            self.file(f"{versions}/{digest}/{name}", blob)
+            self.file(place, blob)
         link, target = self._clear_way(path), "../" * path.count("/") + f"{versions}/{digest}"
         self._seen.output(link)
         if not os.path.islink(link):
@@ -114,6 +119,21 @@ class _Out:
             os.symlink(target, self.temporary)
             os.replace(self.temporary, link)
         _keep_only(f"{self.root}/{versions}", [f"{digest}/{name}" for name in files])
+
+    def _twin(self, path: str, first: str) -> bool:
+        """Makes `path` a second name of the file `first`, unless the file system has no hard links."""
+        place, original = self._clear_way(path), f"{self.root}/{first}"
+        self._seen.output(place)
+        if os.path.lexists(place) and os.path.samestat(os.lstat(place), os.lstat(original)):
+            return True
+        try:
+            os.link(original, self.temporary)
+        except OSError:
+            return False
+        if os.path.isdir(place):
+            _remove(place)
+        os.replace(self.temporary, place)
+        return True
 
     def _clear_way(self, path: str) -> str:
         """Make the folders above `path`, where an earlier build may have left a file or a link."""

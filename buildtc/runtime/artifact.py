@@ -1,11 +1,13 @@
-"""Finds an artifact by label, folder or digest, and hands out its files only after checking them."""
+"""Finds an artifact by label, folder, archive or digest, and hands out its files only after checking them."""
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 
-from buildtc.artifacts.blobs import blob_path, map_file, sha256, touch
+from buildtc.artifacts import archive
+from buildtc.artifacts.blobs import Blob, blob_path, map_file, sha256, touch
 from buildtc.artifacts.manifest import MANIFEST, Manifest
 from buildtc.errors import ArtifactError, UsageError
 from buildtc.workspace.labels import OUT, parse_label
@@ -20,6 +22,7 @@ class Artifact:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.name = os.fspath(source)
         self._digest = self._folder = self._link = ""
+        self._members: dict[Blob, memoryview] | None = None  # Of an archive.
         if isinstance(source, str) and source.startswith(_DIGEST_PREFIX):
             self._digest = source.removeprefix(_DIGEST_PREFIX).lower()
             if not re.fullmatch("[0-9a-f]{64}", self._digest):
@@ -32,6 +35,8 @@ class Artifact:
             workspace = Workspace()
             label = parse_label(source, workspace.current_package)
             self._link, self._fix = workspace.path(OUT, label.path), f"Run `buildtc build {label}`."
+        elif os.path.isfile(source):
+            self._fix = "Write it again with `buildtc export`, or copy it again."
         self._folder = os.path.realpath(self._link)
 
     @property
@@ -41,9 +46,28 @@ class Artifact:
 
     def manifest(self) -> Manifest:
         try:
-            content = map_file(self._path(MANIFEST, self._digest))
+            if os.path.isfile(self._folder):
+                return self._open_archive()
+            return self._decode(map_file(self._path(MANIFEST, self._digest)))
         except OSError as error:
             raise ArtifactError(f"{self.name}: no artifact: {error.filename}: {error.strerror}. {self._fix}") from None
+
+    def files(self, manifest: Manifest, target: str) -> dict[str, memoryview]:
+        """Every file of a target, by name, mapped into memory."""
+        paths = {path.rpartition("/"): path for path in manifest.files}
+        return {name: self.file(manifest, path) for (folder, _, name), path in paths.items() if folder == target}
+
+    def file(self, manifest: Manifest, path: str) -> memoryview:
+        blob = manifest.files[path]
+        try:
+            content = map_file(self._path(path, blob.digest)) if self._members is None else self._members[blob]
+        except OSError as error:
+            raise self._damaged(path, f"cannot be read ({error.strerror})") from None
+        if not blob.describes(content):
+            raise self._damaged(path, "does not match its checksum")
+        return content
+
+    def _decode(self, content: memoryview) -> Manifest:
         try:
             if self._digest and sha256(content) != self._digest:
                 raise ValueError("the digest does not match")
@@ -53,19 +77,23 @@ class Artifact:
         except ArtifactError as error:
             raise ArtifactError(f"{self.name}: {error}") from None
 
-    def files(self, manifest: Manifest, target: str) -> dict[str, memoryview]:
-        """Every file of a target, by name, mapped into memory."""
-        files = {}
-        for path, blob in manifest.files.items():
-            folder, _, name = path.partition("/")
-            if folder == target:
-                try:
-                    files[name] = map_file(self._path(path, blob.digest))
-                except OSError as error:
-                    raise self._damaged(path, f"cannot be read ({error.strerror})") from None
-                if not blob.describes(files[name]):
-                    raise self._damaged(path, "does not match its checksum")
-        return files
+    def _open_archive(self) -> Manifest:
+        """It is mapped once, and only the pages of the targets that are used get read."""
+        try:
+            with open(self._folder, "rb", buffering=0) as file:
+                whole = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED, mmap.PROT_READ))
+            content = archive.manifest_bytes(whole)
+        except ValueError:
+            raise ArtifactError(
+                f"{self.name}: no artifact: this file is not an archive from `buildtc export`, or it is damaged. "
+                "Give such an archive, not compressed, or an artifact's folder, or a label."
+            ) from None
+        manifest = self._decode(content)
+        try:
+            self._members = archive.members(whole, manifest)
+        except ValueError as error:
+            raise self._damaged("the archive", str(error)) from None
+        return manifest
 
     def _path(self, path: str, digest: str) -> str:
         if not self._digest:

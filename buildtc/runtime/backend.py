@@ -13,6 +13,8 @@ from buildtc.errors import ArtifactError, UsageError
 from buildtc.runtime.metadata import Metadata, TensorInfo
 
 Target = Mapping[str, Any]  # Its entry in the manifest.
+# A runner may have a `shortcut`: from feeds to outputs by name, or to None if the feeds need checking or converting.
+Shortcut = Callable[[Any], dict[str, Any] | None]
 
 
 class UnfitError(ArtifactError):

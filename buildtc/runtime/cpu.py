@@ -15,16 +15,32 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy import empty, ndarray
+from numpy.typing import NDArray
 
 from buildtc.artifacts.blobs import checksum
-from buildtc.artifacts.cpu_abi import STATUS_BAD_INDEX, STATUS_OK, X86_FEATURES
+from buildtc.artifacts.cpu_abi import STATUS_BAD_INDEX, X86_FEATURES
 from buildtc.artifacts.manifest import GRAPH, METADATA, WEIGHTS, library_name
 from buildtc.errors import BuildtcError
 from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array, when_dropped
 from buildtc.runtime.metadata import parse_metadata
-from buildtc.runtime.signature import Signature
+from buildtc.runtime.signature import Signature, Sizes
 
 _HUGE_PAGE = 2 << 20
+
+# `_DATA[id(array) >> 3]` is PyArray_DATA(array): the first field after the object's header, which numpy's C ABI fixes.
+# It is twenty times quicker than `array.ctypes.data`, which would be most of a small model's run.
+_DATA = memoryview((ctypes.c_char * (1 << 60)).from_address(object.__basicsize__)).cast("B").cast("Q")
+
+_process = os.getpid()
+
+
+def _note_fork() -> None:
+    global _process
+    _process = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 class _Context(ctypes.Structure):
@@ -33,6 +49,8 @@ class _Context(ctypes.Structure):
         ("dims", ctypes.POINTER(ctypes.c_int64)),
         ("error", ctypes.c_int32),
         ("error_step", ctypes.c_int32),
+        ("message", ctypes.c_char_p),
+        ("cpu_features", ctypes.c_uint64),
     )
 
 
@@ -55,12 +73,15 @@ class _Library:
         when_dropped(self, dlclose, self._handle._handle)
 
     def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
+        """With no `parameters` it takes ctypes values, which is quicker than having them converted."""
         function = self._handle[f"{self._mod_name}_{name}"]
-        function.restype, function.argtypes = result, parameters
+        function.restype = result
+        if parameters:
+            function.argtypes = parameters
         return function
 
     def missing(self, features: Sequence[str]) -> list[str]:
-        """Those that this CPU lacks. The library asks the CPU itself, in code that any x86-64 can run."""
+        """Those that this CPU lacks. The library asks the CPU itself, in code that any can run."""
         found = self.function("cpu_features", ctypes.c_uint64)()
         present = {feature[0] for bit, feature in enumerate(X86_FEATURES) if found >> bit & 1}
         return [feature for feature in features if feature not in present]
@@ -68,7 +89,7 @@ class _Library:
 
 class _Pool:
     def __init__(self, library: _Library, threads: int) -> None:
-        self.process = os.getpid()
+        self.process = _process
         self.address = library.function("create_pool", ctypes.c_void_p, ctypes.c_int32)(threads)
         when_dropped(self, _destroy_pool, library, self.address, self.process)
 
@@ -78,20 +99,34 @@ def _destroy_pool(library: _Library, address: int | None, process: int) -> None:
         library.function("destroy_pool", None, ctypes.c_void_p)(address)
 
 
-class _Workspace:
-    """The memory of one run at a time. Private, so that a forked child gets its own."""
+class _Frame:
+    """The workspace, the context and the arguments of one run at a time. A forked child gets its own."""
 
-    def __init__(self, size: int) -> None:
-        self._memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    def __init__(self, size: int, ports: int, weights: NDArray[np.uint8], dimensions: int) -> None:
+        memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         if size >= _HUGE_PAGE // 2:
             with suppress(OSError):  # The kernel may have no huge pages.
-                self._memory.madvise(mmap.MADV_HUGEPAGE)
-        self.address = -(-_address(memoryview(self._memory)) // _HUGE_PAGE) * _HUGE_PAGE
-        self.context = _Context()
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        whole = np.frombuffer(memory, np.uint8)
+        self.workspace = whole[-whole.ctypes.data % _HUGE_PAGE :][:size]
+        self.dims = (ctypes.c_int64 * dimensions)()
+        self.context = _Context(dims=self.dims)
+        self.pool: _Pool | None = None
+        self.sizes: Sizes | None = None
+        self.inputs: list[tuple[int, str, tuple[int, ...], np.dtype[Any]]] = []  # Each with its argument's number.
+        self.outputs = self.inputs.copy()
+        fixed = weights.ctypes.data, self.workspace.ctypes.data, ctypes.addressof(self.context)
+        self.table = (ctypes.c_void_p * (ports + len(fixed)))(*[0] * ports, *fixed)
+        self.addresses = memoryview(self.table).cast("B").cast("Q")
+        self.arguments = tuple(ctypes.c_void_p.from_buffer(self.table, 8 * n) for n in range(len(self.table)))
 
-
-def _address(content: memoryview) -> int:
-    return np.frombuffer(content, np.uint8).ctypes.data
+    def prepare(self, sizes: Sizes, pool: _Pool) -> None:
+        ports = [
+            (n, info.name, info.shape, np.dtype(info.dtype)) for n, info in enumerate(sizes.inputs + sizes.outputs)
+        ]
+        self.inputs, self.outputs = ports[: len(sizes.inputs)], ports[len(sizes.inputs) :]
+        self.dims[:] = list(sizes.dims.values())
+        self.sizes, self.pool, self.context.pool = sizes, pool, pool.address
 
 
 def preference(target: Target) -> int:
@@ -113,37 +148,81 @@ def open_target(target: Target, request: Request) -> Runner:
 
 class _Runner:
     def __init__(self, library: _Library, files: Mapping[str, memoryview], threads: int) -> None:
-        metadata, weights = parse_metadata(files[METADATA]), files[WEIGHTS]
-        self._signature = Signature(metadata, files[GRAPH])
-        self.metadata, self._library, self._threads = metadata, library, threads
-        self._weights, self._weights_address = weights, _address(weights)
-        pointers = len(metadata.inputs + metadata.outputs) + 3
-        self._run_model = library.function("run_model", ctypes.c_int32, *[ctypes.c_void_p] * pointers)
-        self._idle: list[_Workspace] = []
+        self.metadata = parse_metadata(files[METADATA])
+        self._signature = Signature(self.metadata, files[GRAPH])
+        self._fixed, self._library, self._threads = self._signature.fixed, library, threads
+        self._weights = np.frombuffer(files[WEIGHTS], np.uint8)
+        self._run_model = library.function("run_model", ctypes.c_int32)
+        self._idle: list[_Frame] = []
         self._pool = _Pool(library, threads)
 
     def run(self, inputs: Sequence[Any], on_device: bool) -> list[Any]:
         """numpy's arrays are DLPack arrays already."""
         sizes = self._signature.sizes(inputs)
-        outputs = [np.empty(info.shape, info.dtype) for info in sizes.outputs]
-        arrays = [*map(host_array, sizes.inputs, inputs), *outputs]
-        pool = self._pool
-        if pool.process != os.getpid():
-            pool = self._pool = _Pool(self._library, self._threads)
+        feeds = {info.name: host_array(info, value) for info, value in zip(sizes.inputs, inputs, strict=True)}
+        outputs = self.shortcut(feeds, sizes)
+        assert outputs is not None
+        return list(outputs.values())
+
+    def shortcut(self, feeds: Any, sizes: Sizes | None = None) -> dict[str, Any] | None:
+        """Runs a dict of arrays that are already just what the model takes. Every line here shows in a small run."""
+        sizes = sizes or self._fixed
+        if sizes is None or type(feeds) is not dict:
+            return None
         try:
-            workspace = self._idle.pop()
+            frame = self._idle.pop()
         except IndexError:
-            workspace = _Workspace(self.metadata.workspace_pools[0].shape[0])
-        context = workspace.context
-        context.pool = pool.address
-        if sizes.dims:
-            context.dims = (ctypes.c_int64 * len(sizes.dims))(*sizes.dims.values())
-        addresses = [array.ctypes.data for array in arrays]
-        status = self._run_model(*addresses, self._weights_address, workspace.address, ctypes.addressof(context))
-        failed_step = context.error_step
-        self._idle.append(workspace)
-        if status == STATUS_BAD_INDEX:
-            raise self._signature.bad_index(failed_step)
-        if status != STATUS_OK:
-            raise BuildtcError(f"the model failed with status {status} at step {failed_step}.")
-        return outputs
+            frame = self._new_frame()
+        try:
+            pool = self._pool
+            if frame.sizes is not sizes or frame.pool is not pool or pool.process != _process:
+                frame.prepare(sizes, self._own_pool())
+            if len(feeds) != len(frame.inputs):
+                return None
+            addresses, held, outputs = frame.addresses, [], {}
+            for number, name, shape, dtype in frame.inputs:
+                array: Any = feeds.get(name)
+                if type(array) is not ndarray or array.shape != shape or not array.flags.c_contiguous:
+                    return None
+                if array.dtype is not dtype and array.dtype != dtype:
+                    return None
+                addresses[number] = _DATA[id(array) >> 3]
+                held.append(array)  # Another thread may change the dict during the run.
+            for number, name, shape, dtype in frame.outputs:
+                outputs[name] = array = empty(shape, dtype)
+                addresses[number] = _DATA[id(array) >> 3]
+            if self._run_model(*frame.arguments):
+                raise self._failure(frame.context)
+            return outputs
+        finally:
+            self._idle.append(frame)
+
+    def stepper(self, inputs: Sequence[Any]) -> tuple[Callable[[int], None], list[NDArray[np.uint8]]]:
+        """A function that runs one step, by its number, and the bytes of the arguments that the steps work on."""
+        sizes, frame = self._signature.sizes(inputs), self._new_frame()
+        frame.prepare(sizes, self._own_pool())
+        ports = [*map(host_array, sizes.inputs, inputs), *(empty(info.shape, info.dtype) for info in sizes.outputs)]
+        for number, array in enumerate(ports):
+            frame.addresses[number] = array.ctypes.data
+        pointer, count = ctypes.c_void_p, ctypes.c_int64
+        run_steps = self._library.function("run_steps", ctypes.c_int32, pointer, count, count, pointer)
+
+        def run_step(step: int, _alive: object = ports) -> None:
+            if run_steps(frame.table, step, 1, frame.arguments[-1]):
+                raise self._failure(frame.context)
+
+        return run_step, [*(array.reshape(-1).view(np.uint8) for array in ports), self._weights, frame.workspace]
+
+    def _new_frame(self) -> _Frame:
+        size, ports = self.metadata.workspace_pools[0].shape[0], len(self.metadata.inputs + self.metadata.outputs)
+        return _Frame(size, ports, self._weights, len(self._signature.bounds))
+
+    def _own_pool(self) -> _Pool:
+        if self._pool.process != _process:
+            self._pool = _Pool(self._library, self._threads)
+        return self._pool
+
+    def _failure(self, context: _Context) -> BuildtcError:
+        if context.error == STATUS_BAD_INDEX:
+            return self._signature.bad_index(context.error_step)
+        return BuildtcError(f"the model failed with status {context.error}: {context.message.decode()}.")

@@ -13,7 +13,7 @@ from buildtc.artifacts.cpu_abi import MAX_THREADS
 from buildtc.artifacts.manifest import Manifest
 from buildtc.errors import ArtifactError, UsageError, suggestion
 from buildtc.runtime.artifact import Artifact
-from buildtc.runtime.backend import Backend, Request, Runner, Unfit, UnfitError
+from buildtc.runtime.backend import Backend, Request, Runner, Shortcut, Unfit, UnfitError
 from buildtc.runtime.cores import usable_cores
 
 _KINDS = ("cuda", "cpu", "opencl")  # In the order in which they are tried.
@@ -25,17 +25,27 @@ class Model:
     def __init__(self, target: str, threads: int, runner: Runner) -> None:
         self.target, self.threads, self.metadata = target, threads, runner.metadata
         self._runner: Runner | None = runner
+        self._shortcut: Shortcut | None = getattr(runner, "shortcut", None)
         self._inputs = dict.fromkeys(info.name for info in self.metadata.inputs).keys()
         self._outputs = [info.name for info in self.metadata.outputs]
+
+    @property
+    def runner(self) -> Runner:
+        """The back end's own object, for buildtc's tools."""
+        runner = self._runner
+        if runner is None:
+            raise UsageError("the model is closed. Load it again.")
+        return runner
 
     def run(self, feeds: Mapping[str, Any], output: Literal["numpy", "dlpack"] = "numpy") -> dict[str, Any]:
         """From the ONNX file's input names to arrays. Returns new arrays, by its output names.
 
         With `output="dlpack"` they stay on the device, for another library's `from_dlpack`.
         """
-        runner = self._runner
-        if runner is None:
-            raise UsageError("the model is closed. Load it again.")
+        shortcut = self._shortcut
+        if shortcut and output == "numpy" and (outputs := shortcut(feeds)):
+            return outputs
+        runner = self.runner
         if output not in ("numpy", "dlpack"):
             raise UsageError(f'output is {output!r}. Give "numpy" or "dlpack".')
         if not isinstance(feeds, Mapping) or feeds.keys() != self._inputs:
@@ -45,7 +55,7 @@ class Model:
 
     def close(self) -> None:
         """Gives back the model's threads and memory, once any runs in progress have finished."""
-        self._runner = None
+        self._runner = self._shortcut = None
 
     def __enter__(self) -> Model:
         return self
@@ -67,7 +77,7 @@ class Model:
 def load(
     source: str | os.PathLike[str], *, target: str | None = None, threads: int | None = None, device: int | None = None
 ) -> Model:
-    """Load a label's last build, an artifact's folder, or `sha256:...` from the cache.
+    """Load a label's last build, an artifact's folder or archive, or `sha256:...` from the cache.
 
     `target` defaults to the best that runs here: CUDA, then the CPU, then OpenCL. `threads` is for the CPU, and
     defaults to the usable physical cores. `device` is a GPU's number, as `buildtc devices` prints it.

@@ -30,12 +30,12 @@ class Signature:
         ours = json.loads(bytes(graph))["metadata"]
         self._steps = [names for names in ours["onnx_nodes"] if names]
         self.bounds = dimension_bounds(ours)
-        self._fixed = None if ours["dimensions"] else Sizes({}, metadata.inputs, metadata.outputs)
+        self.fixed = None if ours["dimensions"] else Sizes({}, metadata.inputs, metadata.outputs)
         self._resolve = lru_cache(_REMEMBERED)(_Rules(metadata, ours).resolve)
 
     def sizes(self, inputs: Sequence[Any]) -> Sizes:
         """The caller then checks each input against its entry."""
-        return self._fixed or self._resolve(tuple(tuple(getattr(value, "shape", ())) for value in inputs))
+        return self.fixed or self._resolve(tuple(tuple(getattr(value, "shape", ())) for value in inputs))
 
     def bad_index(self, step: int) -> UsageError:
         return UsageError(f"node {self._steps[step][0]!r}: an index is out of range. Check the values of the inputs.")

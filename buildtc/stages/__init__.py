@@ -24,7 +24,7 @@ PLAN = _stage("plan", "plan", _GRAPH, ["numpy"], analysis=True)
 PACK = _stage("pack", "pack", _GRAPH, ["numpy"])
 PACK.unkeyed_inputs = ("onnx", "places", "small")  # `values` stands for all that it takes from them.
 KERNEL = _stage("kernel", "kernel", _CODE_GENERATOR, ["llvmlite"])
-RUNTIME = _stage("runtime", "runtime", _CODE_GENERATOR, ["llvmlite"])
+RUNTIME = _stage("runtime", "runtime", _CODE_GENERATOR, ["llvmlite", "ziglang"])
 LINK = _stage("link", "link", _CODE_GENERATOR, ["llvmlite", "ziglang"])
 CUBIN = _stage("cubin", "cubin", ["artifacts", "toolchains.ptxas"], ["nvidia_cuda_nvcc", "nvidia_cuda_nvcc_cu12"])
 CLBIN = _stage("clbin", "clbin", ["artifacts", "runtime"], ["pyopencl"])

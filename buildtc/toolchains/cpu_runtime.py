@@ -3,6 +3,7 @@
 It keeps no global state, and needs only the C library. A step is cut into parts that threads claim one at
 a time, from their own share first. The caller claims parts too, and waits only for parts that were claimed.
 So a run finishes, with the same result, when workers are asleep, descheduled, or lost to a fork.
+Fields are stored with release and read with acquire ordering or stronger, which is what Arm needs.
 """
 
 from __future__ import annotations
@@ -12,14 +13,8 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from buildtc.artifacts.cpu_abi import (
-    CONTEXT_ERROR,
-    CONTEXT_ERROR_STEP,
-    CONTEXT_POOL,
-    MAX_THREADS,
-    STATUS_OK,
-    X86_FEATURES,
-)
+from buildtc.artifacts.cpu_abi import CONTEXT_ERROR, CONTEXT_ERROR_STEP, CONTEXT_POOL, MAX_THREADS, STATUS_OK
+from buildtc.toolchains import cpu_probe
 
 _I8, _I32, _I64, _PTR, _VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
 _KERNEL = ir.FunctionType(_VOID, [_PTR, _I64, _I64, _PTR])
@@ -50,7 +45,18 @@ _PLACE_ARGUMENT, _PLACE_OFFSET = (0, _I64), (8, _I64)
 _PARTS_PER_SHARE = 4  # Enough for a thread that is ahead to help one that is behind.
 _SPINS_BEFORE_SLEEP = 1 << 13  # A fraction of a millisecond: longer than the gap between two runs.
 _SPINS_BEFORE_YIELD = 1 << 9
-_SYS_FUTEX, _FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 202, 128, 129
+_FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
+
+_SYS_FUTEX = {"x86_64": 202, "aarch64": 98}
+# Arm's YIELD takes no time on most cores, so a full ISB is the pause there.
+_PAUSE = {"x86_64": ("llvm.x86.sse2.pause", ()), "aarch64": ("llvm.aarch64.isb", (_I32(15),))}
+
+# All that a library may call. LLVM itself turns some loads and stores into the last three.
+LIBC = "libc.so.6"
+_LIBC_FUNCTIONS = (
+    *("aligned_alloc", "free", "pthread_create", "pthread_join", "sched_yield", "syscall"),
+    *("memcpy", "memmove", "memset"),
+)
 
 _Field = tuple[int, ir.Type]
 
@@ -85,19 +91,21 @@ class _Function(ir.IRBuilder):  # type: ignore[misc]
     def smaller(self, left: ir.Value, right: ir.Value) -> ir.Value:
         return self.select(self.icmp_signed("<", left, right), left, right)
 
-    def libc(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    def external(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [arg.type for arg in args], var_arg=name == "syscall")
         return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), args)
 
     def futex(self, pool: ir.Value, operation: int, value: ir.Value) -> None:
-        self.libc("syscall", _I64, _I64(_SYS_FUTEX), self.field(pool, _EPOCH), _I32(operation), value, _PTR(None))
+        number, word = _I64(_SYS_FUTEX[self.module.triple]), self.field(pool, _EPOCH)
+        self.external("syscall", _I64, number, word, _I64(operation), self.zext(value, _I64), _PTR(None))
 
     def spin(self, count: ir.Value) -> None:
         """Wait a moment, and now and then let a thread that shares this core run."""
-        self.asm(ir.FunctionType(_VOID, []), "pause", "", [], side_effect=True)
+        intrinsic, args = _PAUSE[self.module.triple]
+        self.external(intrinsic, _VOID, *args)
         last = _I64(_SPINS_BEFORE_YIELD - 1)
         with self.if_then(self.icmp_signed("==", self.and_(count, last), last)):
-            self.libc("sched_yield", _I32)
+            self.external("sched_yield", _I32)
 
     @contextmanager
     def count_while(self, condition: Callable[[ir.Value], ir.Value]) -> Iterator[ir.Value]:
@@ -131,15 +139,20 @@ def _width(field: _Field) -> int:
     return 4 if field[1] == _I32 else 8
 
 
-def source() -> str:
+def libc_source() -> str:
+    """A stand-in to link against, so that a library names the C library and can call nothing else."""
+    return "\n".join(f"define void @{name}() nounwind {{ ret void }}" for name in _LIBC_FUNCTIONS)
+
+
+def source(architecture: str) -> str:
     module = ir.Module("runtime")
+    module.triple = architecture
     claim = _claim(module)
     wake = _wake(module)
     _create_pool(module, _worker(module, claim))
     _destroy_pool(module, wake)
     _run(module, _share(module, claim, wake))
-    _cpu_features(module)
-    return str(module)
+    return f"{module}\n{cpu_probe.source(architecture)}"
 
 
 def _claim(module: ir.Module) -> ir.Function:
@@ -197,14 +210,14 @@ def _create_pool(module: ir.Module, worker: ir.Function) -> None:
     with f.if_then(f.icmp_signed("<", threads, _I64(2))):
         f.ret(_PTR(None))
     size = f.add(f.mul(threads, _I64(_SLOT_BYTES)), _I64(_SLOTS))
-    pool = f.libc("aligned_alloc", _PTR, _I64(_SLOT_BYTES), size)
+    pool = f.external("aligned_alloc", _PTR, _I64(_SLOT_BYTES), size)
     with f.if_then(f.icmp_unsigned("==", pool, _PTR(None))):
         f.ret(pool)
-    f.libc("memset", _PTR, pool, _I32(0), size)
+    f.external("memset", _PTR, pool, _I32(0), size)
     f.set(pool, _THREADS, threads)
     with f.count_to(f.sub(threads, _I64(1))) as number:
         slot = f.element(pool, number, _SLOT_BYTES, _SLOTS)
-        failure = f.libc("pthread_create", _I32, f.field(slot, _SLOT_THREAD), _PTR(None), worker, pool)
+        failure = f.external("pthread_create", _I32, f.field(slot, _SLOT_THREAD), _PTR(None), worker, pool)
         with f.if_then(f.icmp_signed("!=", failure, _I32(0))):  # The others will claim its share.
             f.set(slot, _SLOT_THREAD, _I64(0))
     f.ret(pool)
@@ -219,8 +232,8 @@ def _destroy_pool(module: ir.Module, wake: ir.Function) -> None:
         with f.count_to(f.get(pool, _THREADS)) as number:
             thread = f.get(f.element(pool, number, _SLOT_BYTES, _SLOTS), _SLOT_THREAD)
             with f.if_then(f.icmp_signed("!=", thread, _I64(0))):
-                f.libc("pthread_join", _I32, thread, _PTR(None))
-        f.libc("free", _VOID, pool)
+                f.external("pthread_join", _I32, thread, _PTR(None))
+        f.external("free", _VOID, pool)
     f.ret_void()
 
 
@@ -251,9 +264,9 @@ def _share(module: ir.Module, claim: ir.Function, wake: ir.Function) -> ir.Funct
 
 
 def _run(module: ir.Module, share: ir.Function) -> None:
-    """Runs the steps in order, until one sets the error word. `operands` is scratch space."""
-    f = _Function(module, "runtime.run", _I32, _PTR, _I64, _PTR, _PTR, _PTR, _PTR)
-    steps, count, places, arguments, operands, context = f.args
+    """Runs `count` steps in order, until one sets the error word. `operands` is scratch space."""
+    f = _Function(module, "runtime.run", _I32, _PTR, _I64, _I64, _PTR, _PTR, _PTR, _PTR)
+    steps, first, count, places, arguments, operands, context = f.args
     f.set(context, _CONTEXT_ERROR, _I32(STATUS_OK))
     pool, before = f.get(context, _CONTEXT_POOL), f.block
     # A pool serves one run at a time. A run that finds it taken stays on its own thread.
@@ -268,7 +281,8 @@ def _run(module: ir.Module, share: ir.Function) -> None:
         healthy = f.icmp_signed("==", f.get(context, _CONTEXT_ERROR), _I32(STATUS_OK))
         return f.and_(f.icmp_signed("<", number, count), healthy)
 
-    with f.count_while(more) as number:
+    with f.count_while(more) as done:
+        number = f.add(first, done)
         f.set(context, _CONTEXT_ERROR_STEP, f.trunc(number, _I32))
         step = f.element(steps, number, _STEP_BYTES)
         with f.count_to(f.get(step, _STEP_COUNT)) as operand:
@@ -284,30 +298,3 @@ def _run(module: ir.Module, share: ir.Function) -> None:
     with f.if_then(owned):
         f.set(pool, _BUSY, _I32(0))
     f.ret(f.get(context, _CONTEXT_ERROR))
-
-
-def _cpu_features(module: ir.Module) -> None:
-    """A bit for each of X86_FEATURES that the CPU has, and whose registers the operating system saves."""
-    f = _Function(module, "runtime.cpu_features", _I64)
-
-    def instruction(name: str, constraints: str, results: int, *args: int) -> list[ir.Value]:
-        signature = ir.FunctionType(ir.LiteralStructType([_I32] * results), [_I32] * len(args))
-        registers = f.asm(signature, name, constraints, [_I32(arg) for arg in args], side_effect=True)
-        return [f.extract_value(registers, number) for number in range(results)]
-
-    def has(register: ir.Value, bits: int) -> ir.Value:
-        return f.icmp_unsigned("==", f.and_(register, _I32(bits)), _I32(bits))
-
-    leaves = {leaf: instruction("cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}", 4, leaf, 0) for leaf in (0, 1, 7)}
-    before = f.block
-    with f.if_then(has(leaves[1][2], 1 << 27)):  # OSXSAVE
-        enabled, asked = instruction("xgetbv", "={ax},={dx},{cx}", 2, 0)[0], f.block
-    saved = f.phi(_I32)
-    saved.add_incoming(_I32(0), before)
-    saved.add_incoming(enabled, asked)
-    found = _I64(0)
-    for number, (name, _, leaf, register, bit) in enumerate(X86_FEATURES):
-        state = 0xE6 if name.startswith("avx512") else 0 if "sse" in name else 0x06
-        present = f.and_(f.icmp_unsigned(">=", leaves[0][0], _I32(leaf)), has(leaves[leaf][register], 1 << bit))
-        found = f.or_(found, f.select(f.and_(present, has(saved, state)), _I64(1 << number), _I64(0)))
-    f.ret(found)

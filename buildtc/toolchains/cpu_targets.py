@@ -15,7 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-TRIPLE = "x86_64-linux-gnu"
+_X86, _ARM = "x86_64", "aarch64"
+_TRIPLES = {f"{name}{vendor}-linux-gnu": name for name in (_X86, _ARM) for vendor in ("", "-unknown")}
 _KIB = 1024
 
 # The last of X86_FEATURES that a level uses, its float32 lanes, and its vector registers.
@@ -46,37 +47,90 @@ _CPUS = {
     "znver5": (4, 48, 1024),
 }
 
+# KiB of L1 data and L2 cache per core. All get the same instructions: Armv8.0 with NEON.
+_ARM_CPUS = {
+    "generic": (32, 256),
+    "cortex-a53": (32, 128),
+    "cortex-a55": (32, 128),
+    "cortex-a57": (32, 512),
+    "cortex-a72": (32, 256),
+    "cortex-a73": (64, 256),
+    "cortex-a75": (64, 256),
+    "cortex-a76": (64, 512),
+    "cortex-a77": (64, 512),
+    "cortex-a78": (64, 512),
+    "cortex-a78ae": (64, 256),
+    "cortex-a510": (32, 128),
+    "cortex-a520": (32, 128),
+    "cortex-a710": (32, 512),
+    "cortex-a715": (32, 512),
+    "cortex-a720": (32, 512),
+    "cortex-x1": (64, 1024),
+    "cortex-x2": (64, 1024),
+    "cortex-x3": (64, 1024),
+    "cortex-x4": (64, 2048),
+    "neoverse-n1": (64, 1024),
+    "neoverse-n2": (64, 1024),
+    "neoverse-v1": (64, 1024),
+    "neoverse-v2": (64, 1024),
+    "ampere1": (64, 2048),
+    "apple-m1": (128, 3072),
+    "apple-m2": (128, 4096),
+    "apple-m3": (128, 4096),
+    "apple-m4": (128, 4096),
+}
+_NEON_LANES, _NEON_REGISTERS = 4, 32
+_BASELINES = {_X86: "x86-64", _ARM: "generic"}
+
 
 def resolve_cpu(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    cpu, triple = attributes["cpu"], attributes["triple"]
-    if triple not in (None, TRIPLE, "x86_64-unknown-linux-gnu"):
-        raise BuildtcError(f"triple {triple!r} is not supported. Use {TRIPLE!r}, or leave it out.")
-    if cpu != "host" and cpu not in _CPUS:
-        raise BuildtcError(f"unknown cpu {cpu!r}. {suggestion(cpu, ['host', *_CPUS], 'known CPUs')}")
-    level, l1, l2 = _host() if cpu == "host" else _CPUS[cpu]
-    _, lanes, registers = _LEVELS[level]
+    cpu = attributes["cpu"]
+    architecture = _architecture(cpu, attributes["triple"])
+    if cpu == "host" and architecture != os.uname().machine:
+        cpu = _BASELINES[architecture]
+    if architecture == _ARM:
+        (l1, l2), features = _ARM_CPUS.get(cpu, _ARM_CPUS["generic"]), []
+        lanes, registers = _NEON_LANES, _NEON_REGISTERS
+    else:
+        level, l1, l2 = _CPUS[_host_level() if cpu == "host" else cpu]
+        (_, lanes, registers), features = _LEVELS[level], [feature[0] for feature in _features(level)]
+    if cpu == "host":
+        l1, l2 = _cache_kib(0) or l1, _cache_kib(2) or l2
     return {
         "kind": "cpu",
-        "codegen": {"triple": TRIPLE, "features": [feature[0] for feature in _features(level)]},
+        "codegen": {"triple": f"{architecture}-linux-gnu", "features": features},
         "machine": {"lanes": lanes, "registers": registers, "l1_bytes": l1 * _KIB, "l2_bytes": l2 * _KIB},
     }
+
+
+def _architecture(cpu: str, triple: str | None) -> str:
+    """Either attribute settles it, and with neither it is this machine's."""
+    if triple is not None and triple not in _TRIPLES:
+        raise BuildtcError(f'triple {triple!r} is not supported. Use "x86_64-linux-gnu" or "aarch64-linux-gnu".')
+    known = {**dict.fromkeys(_CPUS, _X86), **dict.fromkeys(_ARM_CPUS, _ARM)}
+    if cpu != "host" and cpu not in known:
+        names = [name for name, owner in known.items() if triple is None or owner == _TRIPLES[triple]]
+        raise BuildtcError(f"unknown cpu {cpu!r}. {suggestion(cpu, ['host', *names], 'known CPUs')}")
+    architecture = known.get(cpu) or _TRIPLES.get(triple or "") or os.uname().machine
+    if triple is not None and _TRIPLES[triple] != architecture:
+        raise BuildtcError(f"cpu {cpu!r} is {architecture}, but the triple is {triple!r}. Change one, or omit triple.")
+    if architecture not in _BASELINES:
+        raise BuildtcError(
+            f"this machine is {architecture}, and buildtc generates x86-64 and aarch64 code only. "
+            'Name the CPU that will run the model, as in cpu = "x86-64-v3".'
+        )
+    return architecture
 
 
 def _features(level: int) -> tuple[tuple[str, str, int, int, int], ...]:
     return X86_FEATURES[: [None, *(feature[0] for feature in X86_FEATURES)].index(_LEVELS[level][0])]
 
 
-def _host() -> tuple[int, int, int]:
-    if os.uname().machine != "x86_64":
-        raise BuildtcError(
-            f"this machine is {os.uname().machine}, and buildtc generates x86-64 code only. "
-            'Name the CPU that will run the model, as in cpu = "x86-64-v3".'
-        )
+def _host_level() -> str:
     with open("/proc/cpuinfo", "rb") as lines:
         flags = set(next(line for line in lines if line.startswith(b"flags")).decode().split())
     level = max(level for level in _LEVELS if all(feature[1] in flags for feature in _features(level)))
-    _, l1, l2 = _CPUS[f"x86-64-v{max(level, 2)}"]
-    return level, _cache_kib(0) or l1, _cache_kib(2) or l2
+    return f"x86-64-v{level}".removesuffix("-v1")
 
 
 def _cache_kib(index: int) -> int | None:

@@ -18,8 +18,8 @@ def link_ptx(modules: Sequence[bytes | memoryview]) -> bytes:
     return b"".join([*(parts[0][:2] if parts else ()), *(body for _, _, body in parts)])
 
 
-def link_library(objects: Iterable[bytes | memoryview]) -> bytes:
-    """The bytes depend on the objects and their order alone. The C library's symbols are left to the loader."""
+def link_library(objects: Iterable[bytes | memoryview], name: str = "library.so") -> bytes:
+    """The bytes depend on the arguments alone. Every symbol must be defined, by an object or a library among them."""
     with tempfile.TemporaryDirectory(prefix="buildtc-link-") as scratch:
         folder = Path(scratch)
         names = []
@@ -28,8 +28,8 @@ def link_library(objects: Iterable[bytes | memoryview]) -> bytes:
             (folder / names[-1]).write_bytes(content)
         (folder / "objects").write_text("\n".join(names))
         zig = Path(ziglang.__file__).with_name("zig")
-        flags = ["-shared", "-Bsymbolic", "--threads=1", "-z", "now", "-z", "noexecstack"]
-        command = [str(zig), "ld.lld", *flags, "-o", "library.so", "@objects"]
+        flags = ["-shared", "-Bsymbolic", "--threads=1", "-z", "now", "-z", "noexecstack", "-z", "defs"]
+        command = [str(zig), "ld.lld", *flags, "-soname", name, "-o", "library.so", "@objects"]
         result = subprocess.run(command, cwd=folder, env={}, capture_output=True, text=True)
         if result.returncode:
             raise BuildtcError(f"the linker failed with status {result.returncode}:\n{result.stderr.strip()}")

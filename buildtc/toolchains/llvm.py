@@ -12,13 +12,25 @@ import llvmlite.binding as llvm
 from buildtc.errors import BuildtcError
 
 _NVPTX = "nvptx64-nvidia-cuda"
+_BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 
 
 def compile_object(source: str, triple: str, features: Sequence[str] = ()) -> bytes:
     """The code uses the architecture's baseline and the listed features, and no others."""
-    machine = _machine(triple, "x86-64", tuple(features))
+    machine = _cpu_machine(triple, features)
     with _module(source, machine) as module:
         return bytes(machine.emit_object(module))
+
+
+def compile_assembly(source: str, triple: str, features: Sequence[str] = ()) -> str:
+    """The text of what `compile_object` makes."""
+    machine = _cpu_machine(triple, features)
+    with _module(source, machine) as module:
+        return str(machine.emit_assembly(module))
+
+
+def _cpu_machine(triple: str, features: Sequence[str]) -> llvm.TargetMachine:
+    return _machine(triple, _BASELINES[triple.partition("-")[0]], tuple(features))
 
 
 def compile_ptx(source: str, sm: str, version: str) -> str:
@@ -44,7 +56,6 @@ def _module(source: str, machine: llvm.TargetMachine) -> Iterator[llvm.ModuleRef
 def _start() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
     # The schedules order instructions to fit the registers, and reordering them only causes spills.
     llvm.set_option("buildtc", "-enable-misched=false")
 
