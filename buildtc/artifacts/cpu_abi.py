@@ -1,4 +1,4 @@
-"""What a CPU kernel library and its callers agree on. docs/c.md describes the calls."""
+"""What a CPU kernel library and its callers agree on. docs/loader.md describes the calls."""
 
 # What a call returns: each code's name in the header, and its meaning.
 STATUSES = (
