@@ -29,7 +29,7 @@ def test_cold_builds_give_the_same_bytes(project, tmp_path):
     project.add(small_mobilenet())
     project.build("//...", "-j", "1", env={"PYTHONHASHSEED": "1"})
     assert project.contents("net") == clean_build(project, tmp_path, "-j", "4", env={"PYTHONHASHSEED": "2"})
-    assert len(project.contents("net")) == 5
+    assert len(project.contents("net")) == 6
 
 
 def test_nothing_changed_runs_nothing_and_imports_no_tool(project):
@@ -108,7 +108,7 @@ def test_a_changed_compiler_changes_its_stages_keys(project, tmp_path):
         source.write("# Changed.\n")
     assert set(project.build(env=environment).ran) == {"kernel", "runtime", "link"}
     (tmp_path / "site/ziglang-99.0.dist-info").mkdir()
-    assert project.build(env=environment).ran == {"link": 1}
+    assert project.build(env=environment).ran == {"runtime": 1, "link": 1}
 
 
 @pytest.mark.parametrize("stage", STAGES, ids=lambda stage: stage.name)
