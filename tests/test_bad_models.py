@@ -56,9 +56,16 @@ def test_unsupported_operators_are_listed_at_once(warm_project):
         (lambda n, x: n.Reshape(x, x), "must be a small constant"),
         (lambda n, x: n.Expand(x, [2**40, 1, 1, 1]), "over the limit"),
         (lambda n, x: n.Add(x, np.float16([1, 2])[:1]), "mix float16 and float32"),
-        (lambda n, x: n.MaxPool(x, kernel_shape=[2, 2], outputs=2)[1], "produces 'MaxPool0_1'"),
+        (lambda n, x: n.Relu(x, outputs=2)[1], "its output 'Relu0_1' is not supported"),
+        (lambda n, x: n.Dropout(x, 0.5, np.True_), "evaluation mode"),
+        (lambda n, x: n.Sin(n.Cast(x, to=TensorProto.INT32)), "input 0 must be float, not int32"),
+        (lambda n, x: n.Where(x, x, x), "input 0 must be bool"),
+        (lambda n, x: n.Range(0.0, 1.0, 0.0), "delta must not be 0"),
+        (lambda n, x: n.Range(0.0, 1e30, 1.0), "over the limit"),
+        (lambda n, x: n.LayerNormalization(x, n.weight(5)), "do not broadcast"),
+        (lambda n, x: n.NegativeLogLikelihoodLoss(x), "ONNX finds it invalid"),
+        (lambda n, x: n.MeanVarianceNormalization(x, flavour=1), "flavour"),
         (lambda n, x: n.Add(x, n.Relu("y"), output="y"), "cycle"),
-        (lambda n, x: n.BatchNormalization(x, *[n.weight(4)] * 4, training_mode=1), "evaluation mode"),
     ],
 )
 def test_a_node_that_cannot_be_compiled(warm_project, make, message):

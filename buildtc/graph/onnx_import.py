@@ -6,6 +6,7 @@ import importlib.machinery
 import importlib.util
 from array import array
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from math import prod
 from typing import Any
@@ -13,13 +14,27 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from buildtc.errors import BuildtcError
+from buildtc.graph.deciding import Name, deciding, nodes_in
 from buildtc.graph.onnx_wire import lift
-from buildtc.graph.structure import DTYPES, MAX_KNOWN_ELEMENTS, MAX_NODES, Operation, Port, Stored, Structure
+from buildtc.graph.structure import (
+    DTYPES,
+    MAX_KNOWN_ELEMENTS,
+    MAX_NODES,
+    Body,
+    Function,
+    Operation,
+    Port,
+    Reference,
+    Stored,
+    Structure,
+)
 
 MODEL, SMALL, EXTERNAL = "onnx", "small", "external/"
 _ALIGNMENT = 8
 _MAX_FILE_BYTES = 2**31  # Protocol buffers end here.
 _DEFAULT_DOMAINS = ("", "ai.onnx")
+
+_Place = tuple[str, int]
 
 
 @cache
@@ -61,7 +76,10 @@ def external_files(model: Any) -> list[str]:
 
     def tensors() -> Iterator[Any]:
         yield from model.graph.initializer
-        yield from (attribute.t for node in model.graph.node for attribute in node.attribute)
+        for holder in (model.graph, *model.functions):
+            attributes = [attribute for node in nodes_in(holder.node) for attribute in node.attribute]
+            for attribute in (*attributes, *getattr(holder, "attribute_proto", ())):
+                yield from (attribute.t, *attribute.g.initializer)
 
     return sorted({_external(t).get("location", "") for t in tensors() if t.data_location == t.EXTERNAL})
 
@@ -86,33 +104,49 @@ def _dtype(number: int) -> str:
     return DTYPES[number][0] if number in DTYPES else names.get(number, f"type {number}")
 
 
-class Importer:
-    """Weight `n` is at `places[n]`, a (file, offset). The file is MODEL itself, SMALL, or an external location after
-    EXTERNAL. `files` has the first and the last by those names. `embedded` has the weights that are not external."""
+def _opset(imports: Any, default: int) -> int:
+    return max((entry.version for entry in imports if entry.domain in _DEFAULT_DOMAINS), default=default)
 
-    def __init__(self, model: Any, lifted: Mapping[bytes, slice], files: Mapping[str, memoryview]) -> None:
-        self.places: list[tuple[str, int]] = []
-        self.small = bytearray()
-        self.embedded: list[bytes | memoryview] = []
-        self._lifted, self._files = lifted, files
-        graph = model.graph
-        initializers = {_text(tensor.name): self._stored(tensor) for tensor in graph.initializer}
-        self.structure = Structure(
-            opset=max((entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS), default=0),
-            inputs=inputs(model),
-            outputs=tuple(map(_port, graph.output)),
-            initializers=initializers,
-            operations=tuple(map(self._operation, graph.node)),
-        )
 
-    def _operation(self, node: Any) -> Operation:
-        domain = "" if node.domain in _DEFAULT_DOMAINS else f"{_text(node.domain)}."
+def _op_type(domain: str, name: str, overload: str) -> str:
+    prefix = "" if domain in _DEFAULT_DOMAINS else f"{_text(domain)}."
+    return prefix + _text(name) + (f":{_text(overload)}" if overload else "")
+
+
+class Decoder:
+    """Turns nodes into operations. Every tensor's values stay in the structure."""
+
+    def __init__(self) -> None:
+        self._lifted: Mapping[bytes, slice] = {}
+        self._files: Mapping[str, memoryview] = {}
+
+    def function(self, function: Any, opset: int) -> Function:
+        inputs, outputs = tuple(map(_text, function.input)), tuple(map(_text, function.output))
+        body = Body(inputs, outputs, {}, tuple(self._operation(node, function.name) for node in function.node))
+        defaults = self._attributes(function.attribute_proto, (function.name, ""))
+        return Function(_opset(function.opset_import, opset), body, defaults)
+
+    def _keep(self, stored: Stored, content: bytes | memoryview, place: _Place | None, name: Name) -> Stored:
+        return replace(stored, content=bytes(content))
+
+    def _graph(self, graph: Any, scope: str) -> Body:
+        initializers = {_text(tensor.name): self._stored(tensor, (scope, tensor.name)) for tensor in graph.initializer}
+        inputs, outputs = (tuple(_text(value.name) for value in values) for values in (graph.input, graph.output))
+        return Body(inputs, outputs, initializers, tuple(self._operation(node, scope) for node in graph.node))
+
+    def _operation(self, node: Any, scope: str) -> Operation:
         sources, outputs = tuple(map(_text, node.input)), tuple(map(_text, node.output))
-        attributes = {_text(attribute.name): self._attribute(attribute) for attribute in node.attribute}
-        name = _text(node.name) or next(iter(outputs), "")
-        return Operation(domain + _text(node.op_type), name, sources, outputs, attributes)
+        first = next(iter(outputs), "")
+        op_type = _op_type(node.domain, node.op_type, node.overload)
+        attributes = self._attributes(node.attribute, (scope, first))
+        return Operation(op_type, _text(node.name) or first, sources, outputs, attributes)
 
-    def _attribute(self, attribute: Any) -> object:
+    def _attributes(self, attributes: Any, owner: Name) -> dict[str, object]:
+        return {_text(attribute.name): self._attribute(attribute, owner) for attribute in attributes}
+
+    def _attribute(self, attribute: Any, owner: Name) -> object:
+        if attribute.ref_attr_name:
+            return Reference(_text(attribute.ref_attr_name))
         match attribute.type:
             case attribute.INT:
                 return attribute.i
@@ -124,11 +158,15 @@ class Importer:
                 return tuple(attribute.ints)
             case attribute.FLOATS:
                 return tuple(attribute.floats)
+            case attribute.STRINGS:
+                return tuple(map(_text, attribute.strings))
             case attribute.TENSOR:
-                return self._stored(attribute.t)
+                return self._stored(attribute.t, owner)
+            case attribute.GRAPH:
+                return self._graph(attribute.g, owner[0])
         return None
 
-    def _stored(self, tensor: Any) -> Stored:
+    def _stored(self, tensor: Any, name: Name) -> Stored:
         shape = tuple(tensor.dims)
         if tensor.data_type not in DTYPES:  # Refused by any operator that uses it.
             return Stored(_dtype(tensor.data_type), shape, -1)
@@ -155,15 +193,34 @@ class Importer:
                 f"tensor {tensor.name!r} is {dtype}{list(shape)}, which takes {size} bytes, but {holder} has "
                 f"{len(content)} for it. Export or download the model again."
             )
-        if prod(shape) <= (1 if dtype.startswith("float") else MAX_KNOWN_ELEMENTS):
-            return Stored(dtype, shape, bytes(content))
+        return self._keep(Stored(dtype, shape, b""), content, place, name)
+
+
+class Importer(Decoder):
+    """Weight `n` is at `places[n]`, a (file, offset). The file is MODEL itself, SMALL, or an external location after
+    EXTERNAL. `files` has the first and the last by those names. `embedded` has the weights that are not external."""
+
+    def __init__(self, model: Any, lifted: Mapping[bytes, slice], files: Mapping[str, memoryview]) -> None:
+        self.places: list[_Place] = []
+        self.small = bytearray()
+        self.embedded: list[bytes | memoryview] = []
+        self._lifted, self._files, self._deciding = lifted, files, deciding(model)
+        opset, body = _opset(model.opset_import, 0), self._graph(model.graph, "")
+        functions = {_op_type(f.domain, f.name, f.overload): self.function(f, opset) for f in model.functions}
+        outputs = tuple(map(_port, model.graph.output))
+        self.structure = Structure(opset, inputs(model), outputs, body.initializers, body.operations, functions)
+
+    def _keep(self, stored: Stored, content: bytes | memoryview, place: _Place | None, name: Name) -> Stored:
+        size, may_decide = len(content), name in self._deciding or not stored.dtype.startswith("float")
+        if prod(stored.shape) <= (MAX_KNOWN_ELEMENTS if may_decide else 1):
+            return super()._keep(stored, content, place, name)
         self.places.append(place or (SMALL, len(self.small)))
-        if location is None:
+        if not place or place[0] == MODEL:
             self.embedded.append(content)
         if not place:
             self.small += content
             self.small += bytes(-size % _ALIGNMENT)
-        return Stored(dtype, shape, len(self.places) - 1)
+        return replace(stored, content=len(self.places) - 1)
 
 
 def _port(value: Any) -> Port:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-MAX_NODES = 100_000
+MAX_NODES = 100_000  # Also once functions and loops are expanded.
+MAX_NESTING = 32  # Of functions and subgraphs.
 MAX_ELEMENTS = 2**31  # In one tensor.
 MAX_RANK = 16
 MAX_KNOWN_ELEMENTS = 2**16  # In one tensor that shapes are computed from.
@@ -40,6 +42,44 @@ class Operation:
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
 
+    @property
+    def subgraphs(self) -> list[Body]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+    @property
+    def reads(self) -> list[str]:
+        return [*self.inputs, *(name for body in self.subgraphs for name in body.captured)]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """As an attribute: whatever the enclosing function was given under this name."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Body:
+    """The nodes of a graph or a function."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    initializers: dict[str, Stored]
+    operations: tuple[Operation, ...]
+
+    @cached_property
+    def captured(self) -> set[str]:
+        """What it reads from the graphs around it."""
+        own = {*self.inputs, *self.initializers, *(name for node in self.operations for name in node.outputs)}
+        return {*self.outputs, *(name for node in self.operations for name in node.reads)} - own
+
+
+@dataclass(frozen=True)
+class Function:
+    opset: int
+    body: Body
+    defaults: dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -48,9 +88,15 @@ class Structure:
     outputs: tuple[Port, ...]
     initializers: dict[str, Stored]
     operations: tuple[Operation, ...]
+    functions: dict[str, Function]  # By `op_type`.
+
+    @property
+    def body(self) -> Body:
+        inputs, outputs = (tuple(port.name for port in ports) for ports in (self.inputs, self.outputs))
+        return Body(inputs, outputs, self.initializers, self.operations)
 
 
-CLASSES = (Stored, Port, Operation, Structure)
+CLASSES = (Stored, Port, Operation, Reference, Body, Function, Structure)
 
 # ONNX's element types by number: the numpy name, the `array` code, and the field for values that are not raw.
 DTYPES = {

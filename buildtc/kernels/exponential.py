@@ -106,7 +106,7 @@ def cosh(x: Number) -> Number:
 
 def erf(x: Number) -> Number:
     limit = 3.9 if x.width == 32 else 5.95  # From here on it rounds to 1.
-    above, below = series.rational(_erf_series, 0, limit * limit, x.by_width(6, 14), x.by_width(7, 15))
+    above, below = series.rational(_erf_series, 0, limit * limit, x.by_width(7, 15), x.by_width(6, 15), crowding=1.2)
     size, square = abs(x), x * x
     value = size * square.polynomial(above) / square.polynomial(below)
     return (size > limit).then(1, value.at_most(1)).signed_as(x)
@@ -159,7 +159,7 @@ def atanh(x: Number) -> Number:
 
 def _leading(x: Number) -> Number:
     """Half of the bits, so that the product of two such numbers is exact."""
-    return (x.bits & (2**x.width - 2 ** x.by_width(12, 27))).bitcast(x.dtype)
+    return (x.bits & ((1 << x.width) - (1 << x.by_width(12, 27)))).bitcast(x.dtype)
 
 
 class _Wide(NamedTuple):

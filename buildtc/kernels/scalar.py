@@ -6,13 +6,15 @@ A kernel therefore calls no maths library, and every back end shares the functio
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 from buildtc.artifacts.dtypes import value_range
 from buildtc.artifacts.expressions import Dim, as_expr
 from buildtc.kernels import exact, exponential, trigonometric
 from buildtc.kernels.ir import Builder, Var
 from buildtc.kernels.number import Calculator, Number
+
+T = TypeVar("T")
 
 _FUNCTIONS: dict[str, Callable[..., Number]] = {
     "div": exact.divide,
@@ -33,10 +35,11 @@ def identity(combine: str, dtype: str) -> float:
     return {"add": 0, "mul": 1, "max": least, "min": greatest}[combine]
 
 
-def apply(ir: Calculator, op: str, args: Sequence[Any], dtype: str) -> Any:
+def apply(ir: Calculator, op: str, args: Sequence[T], dtype: str) -> T:
+    """On the variables of an `ir.Builder`, or on the values of another calculator."""
     if op in _FUNCTIONS:
-        return _FUNCTIONS[op](*(Number(ir, arg) for arg in args)).value
-    return ir.compute(op, *args, dtype=dtype)
+        return cast(T, _FUNCTIONS[op](*(Number(ir, arg) for arg in args)).value)
+    return cast(T, ir.compute(op, *args, dtype=dtype))
 
 
 def in_range(ir: Builder, index: Var, size: Dim, checked: bool) -> Var:

@@ -43,15 +43,16 @@ def polynomial(series: Series, low: float, high: float, count: int) -> tuple[flo
 
 @cache
 def rational(
-    series: Series, low: float, high: float, above: int, below: int
+    series: Series, low: float, high: float, above: int, below: int, crowding: float = 1
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The coefficients of a numerator and a denominator, whose quotient meets the series at Chebyshev's nodes."""
+    """The coefficients of a numerator and a denominator, whose quotient meets the series at Chebyshev's nodes.
+    `crowding` over 1 moves them towards `low`."""
     count = above + below - 1
     with localcontext(Context(_DIGITS)):
         terms = [Decimal(term.numerator) / term.denominator for term in map(series, range(_TERMS))]
         rows = []
         for number in range(count):
-            share = round(math.sin(math.pi * (number + 0.5) / count / 2) ** 2, 5)
+            share = round(math.sin(math.pi * (number + 0.5) / count / 2) ** (2 * crowding), 7)
             node, value = Decimal(low + (high - low) * share), Decimal(0)
             for term in reversed(terms):
                 value = value * node + term

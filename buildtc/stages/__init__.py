@@ -20,7 +20,7 @@ CHECK = _stage("check", "check", ["artifacts", "workspace.labels"], ["pydantic"]
 DOWNLOAD = _stage("download", "download", ["artifacts.blobs"], [])
 GENRULE = _stage("genrule", "genrule", ["artifacts.blobs"], [])
 IMPORT = _stage("import", "import_model", _GRAPH, ["onnx", "protobuf"], analysis=True)
-PLAN = _stage("plan", "plan", _GRAPH, ["numpy"], analysis=True)
+PLAN = _stage("plan", "plan", _GRAPH, ["numpy", "onnx", "protobuf"], analysis=True)
 PACK = _stage("pack", "pack", _GRAPH, ["numpy"])
 PACK.unkeyed_inputs = ("onnx", "places", "small")  # `values` stands for all that it takes from them.
 KERNEL = _stage("kernel", "kernel", _CODE_GENERATOR, ["llvmlite"])

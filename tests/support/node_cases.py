@@ -9,21 +9,8 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
+from buildtc.graph.deciding import deciding
 from buildtc.graph.structure import DTYPES
-
-# The inputs that decide a shape, an axis or a mode, by position. Only what these depend on becomes a constant.
-_DECIDING = {
-    **dict.fromkeys(["ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow", "If"], (0,)),
-    **dict.fromkeys(["AffineGrid", "CenterCropPad", "CumProd", "CumSum", "Expand", "LogCumSumExp", "OneHot"], (1,)),
-    **dict.fromkeys(["Reshape", "Split", "Squeeze", "Tile", "TopK", "Unpack", "Unsqueeze", "Upsample"], (1,)),
-    **dict.fromkeys(["Col2Im", "DFT"], (1, 2)),
-    **dict.fromkeys(["Pad", "STFT"], (1, 3)),
-    **dict.fromkeys(["Dropout", "MaxUnpool"], (2,)),
-    "MelWeightMatrix": (0, 1),
-    "Range": (0, 1, 2),
-    "Resize": (1, 2, 3),
-    "Slice": (1, 2, 3, 4),
-}
 
 
 class Case(NamedTuple):
@@ -34,6 +21,7 @@ class Case(NamedTuple):
     expected: dict
     rtol: float
     atol: float
+    exact: dict | None  # Where `expected` is further from the true answer than the tolerance.
 
 
 @cache
@@ -57,21 +45,16 @@ def _case(test, operator):
         {port.name: numpy_helper.to_array(a) if isinstance(a, onnx.TensorProto) else np.asarray(a) for port, a in pairs}
         for pairs in (zip(model.graph.input, inputs, strict=True), zip(model.graph.output, outputs, strict=True))
     )
-    for name in sorted(_deciding(model.graph) & set(feeds)):
+    for name in sorted({name for _, name in deciding(model)} & set(feeds)):
         model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
     for port in model.graph.input:
         if port.name in feeds:
             port.type.CopyFrom(helper.make_tensor_type_proto(port.type.tensor_type.elem_type, feeds[port.name].shape))
-    return Case(test.name, operator, model, feeds, expected, test.rtol, test.atol)
+    exact = _exact_inverse_transform(feeds) if test.name in ("test_dft_inverse", "test_dft_inverse_opset19") else None
+    return Case(test.name, operator, model, feeds, expected, test.rtol, test.atol, exact)
 
 
-def _deciding(graph):
-    names = set()
-    for node in reversed(graph.node):
-        positions = (1,) if node.op_type.startswith("Reduce") else _DECIDING.get(node.op_type, ())
-        names |= {name for position, name in enumerate(node.input) if position in positions}
-        if names & set(node.output) and node.op_type not in ("Shape", "Size"):
-            names |= set(node.input[:1] if node.op_type == "CastLike" else node.input) - {""}
-        for attribute in node.attribute:
-            names |= _deciding(attribute.g)
-    return names - {""}
+def _exact_inverse_transform(feeds):
+    """The tests' own answer has 1.9e-7 of rounding noise where this is 0, and they allow 1e-7."""
+    result = np.fft.ifft(feeds["x"].astype(np.float64) @ [1, 1j], axis=1)
+    return {"y": np.stack([result.real, result.imag], -1).astype(np.float32)}

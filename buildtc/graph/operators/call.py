@@ -9,7 +9,7 @@ from buildtc.artifacts.expressions import Dim, Undecided, as_dim
 from buildtc.errors import BuildtcError
 from buildtc.graph.evaluate import Array
 from buildtc.graph.primitives import Graph
-from buildtc.graph.structure import DTYPES, Operation
+from buildtc.graph.structure import DTYPES, Body, Operation
 from buildtc.graph.views import View
 
 T = TypeVar("T")
@@ -18,8 +18,16 @@ T = TypeVar("T")
 class Call:
     """Remembers what the lowering looked at. A node with anything else is refused, never half understood."""
 
-    def __init__(self, graph: Graph, operation: Operation, opset: int, inputs: Sequence[View | None]) -> None:
-        self.graph, self.operation, self.opset = graph, operation, opset
+    def __init__(
+        self,
+        graph: Graph,
+        operation: Operation,
+        opset: int,
+        inputs: Sequence[View | None],
+        subgraph: Callable[[Body, Sequence[View]], list[View]] = lambda body, inputs: [],
+    ) -> None:
+        """`subgraph` lowers one of the node's graphs on the given inputs."""
+        self.graph, self.operation, self.opset, self.subgraph = graph, operation, opset, subgraph
         self._inputs = inputs
         self._unread_inputs = {number for number, view in enumerate(inputs) if view}
         self._unread_attributes = set(operation.attributes)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
-from buildtc.artifacts.dtypes import ITEM_BYTES
-from buildtc.artifacts.expressions import Dim, as_dim, ceil_div, maximum
+from buildtc.artifacts.dtypes import ITEM_BYTES, is_float
+from buildtc.artifacts.expressions import Dim, Expr, as_dim, ceil_div, maximum
+from buildtc.graph.float_sizes import whole_sizes
 from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.primitives import check_size
@@ -55,21 +57,29 @@ def size(call: Call) -> View:
     return call.graph.literal(np.fromiter([call.input().size], object).reshape(()), "int64")
 
 
+def _number_or_size(call: Call, number: int) -> Any:
+    view = call.input(number)
+    traced = whole_sizes(call.graph, view, truncated=False) if call.graph.value(view) is None else None
+    return (call.known_or_sizes(number) if traced is None else traced).flat[0]
+
+
 @operator("Range")
 def range_(call: Call) -> View:
     call.attribute("stash_type", int, 1)  # A float16 is computed as a float32 anyway.
     call.numbers()
     views = [call.scalar(number) for number in range(3)]
     call.require(len({view.dtype for view in views}) == 1, "the inputs must have one element type")
-    start, limit, delta = (call.known_or_sizes(number).reshape(-1)[0] for number in range(3))
+    start, limit, delta = (_number_or_size(call, number) for number in range(3))
     call.require(delta != 0, "delta must not be 0")
     count: Dim
-    if any(isinstance(x, np.floating) and not x.is_integer() for x in (start, limit, delta)):
+    if is_float(views[0].dtype) and not any(isinstance(x, Expr) for x in (start, limit, delta)):
         with np.errstate(all="ignore"):
-            steps = np.float64(call.known(1).flat[0] - call.known(0).flat[0]) / call.known(2).flat[0]
+            steps = np.float64(limit - start) / delta
         call.require(np.isfinite(steps), "the range must be finite")
         count = math.ceil(steps)
     else:
+        whole = all(isinstance(x, Expr) or float(x).is_integer() for x in (start, limit, delta))
+        call.require(whole, "with a run-time size, the start, the limit and delta must be whole numbers")
         span, step = as_dim(limit) - as_dim(start), int(delta)
         count = ceil_div(span if step > 0 else -span, abs(step))
     shape = [maximum(count, 0)]
@@ -92,7 +102,13 @@ def eye_like(call: Call) -> View:
 def cast(call: Call) -> View:
     call.attribute("saturate", int, 1)  # These two concern 8-bit floats only.
     call.attribute("round_mode", str, "up")
-    return call.graph.cast(call.input(), call.dtype("to") if call.operation.op_type == "Cast" else call.input(1).dtype)
+    graph, x = call.graph, call.input()
+    dtype = call.dtype("to") if call.operation.op_type == "Cast" else call.input(1).dtype
+    if dtype in ("int32", "int64") and graph.value(x) is None and (sizes := whole_sizes(graph, x, True)) is not None:
+        return graph.literal(sizes, dtype)
+    if (x.dtype, dtype) == ("float64", "float16"):  # By way of float32 it would round twice.
+        return graph.apply("from_half", graph.apply("to_half", x, dtype="uint16"), dtype=dtype)
+    return graph.cast(x, dtype)
 
 
 @operator("BitCast")

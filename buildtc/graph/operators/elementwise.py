@@ -18,7 +18,7 @@ def arithmetic(call: Call) -> View:
     return call.graph.apply(call.operation.op_type.lower(), call.numbers(0), call.numbers(1))
 
 
-@operator("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sigmoid", "Floor", "Ceil", "Round")
+@operator("Sqrt", "Exp", "Expm1", "Log1p", "Sigmoid", "Floor", "Ceil", "Round")
 @operator("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")
 def function(call: Call) -> View:
     name = call.operation.op_type.lower()

@@ -13,7 +13,6 @@ from buildtc.graph.primitives import Graph
 from buildtc.graph.views import View, whole
 from buildtc.kernels.nest import Axis, Guard, Reduction
 
-
 _WIDEST_LRN = 4096
 
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from buildtc.artifacts.dtypes import is_float
 from buildtc.artifacts.expressions import Dim, as_dim, bound, ceil_div, maximum, minimum, product
+from buildtc.graph.float_sizes import producer
 from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.primitives import Graph
 from buildtc.graph.views import View, whole
-from buildtc.kernels.nest import Reduction, axes_of
+from buildtc.kernels.nest import Access, Reduction, axes_of
 
 # A running float32 sum drifts as it grows, so a longer one is taken as a sum of sums.
 _LONGEST_SUM = 4096
@@ -36,9 +37,13 @@ def reduced(graph: Graph, combine: str, x: View, dims: Sequence[int]) -> View:
         if len(dims) == 1:
             return _sum_in_blocks(graph, x, dims[0], shape)
         return reduced(graph, combine, reduced(graph, combine, x, dims[:1]), dims[1:])
+    return graph.reduce(shape, x.dtype, _over(combine, x, dims))
+
+
+def _over(combine: str, x: View, dims: Sequence[int]) -> Reduction:
     axes = dict(zip(dims, axes_of([x.shape[dim] for dim in dims], "r"), strict=True))
-    index = [axes[dim].index if dim in axes else i for dim, i in enumerate(whole(shape))]
-    return graph.reduce(shape, x.dtype, Reduction(combine, tuple(axes.values()), (x.at(index),)))
+    index = [axes[dim].index if dim in axes else i for dim, i in enumerate(whole(x.shape))]
+    return Reduction(combine, tuple(axes.values()), (x.at(index),))
 
 
 def _sum_in_blocks(graph: Graph, x: View, dim: int, shape: Sequence[Dim]) -> View:
@@ -63,11 +68,34 @@ def _shifted(graph: Graph, x: View, dims: Sequence[int]) -> View:
     return graph.apply("sub", x, reduced(graph, "max", x, dims))
 
 
+def _log_of_sum(graph: Graph, x: View, dims: Sequence[int]) -> View:
+    """Terms of exactly 1, such as the greatest of a softmax, are counted apart. They would swallow small ones."""
+    is_one = graph.apply("equal", x, 1)
+    ones = reduced(graph, "add", graph.apply("select", is_one, x, 0), dims)
+    others = reduced(graph, "add", graph.apply("select", is_one, 0, x), dims)
+    excess = graph.apply("add", others, graph.apply("sub", ones, 1))
+    return graph.apply("pick", ones, 1, graph.apply("log", others), graph.apply("log1p", excess))
+
+
+@operator("Log")
+def log(call: Call) -> View:
+    """A log-softmax that is written out is as accurate as the operator."""
+    graph, x = call.graph, call.floats()
+    node = producer(graph, x.access.tensor)
+    if node and (reduction := node.nests[0].reduction):
+        source, kept = reduction.factors[0].tensor, graph.tensors[node.output].shape
+        shape = graph.tensors[source].shape
+        terms = View(shape, x.dtype, Access(source, whole(shape)))
+        dims = [dim for dim, (before, after) in enumerate(zip(shape, kept, strict=False)) if before != after]
+        if kept == tuple(1 if d in dims else n for d, n in enumerate(shape)) and reduction == _over("add", terms, dims):
+            return _log_of_sum(graph, terms, dims).mapped(x.shape, x.access.index)
+    return graph.apply("log", x)
+
+
 def _log_sum_exp(graph: Graph, x: View, dims: Sequence[int]) -> View:
     peak = reduced(graph, "max", x, dims)
     peak = graph.apply("pick", graph.apply("abs", peak), math.inf, peak, 0)
-    total = reduced(graph, "add", graph.apply("exp", graph.apply("sub", x, peak)), dims)
-    return graph.apply("add", graph.apply("log", total), peak)
+    return graph.apply("add", _log_of_sum(graph, graph.apply("exp", graph.apply("sub", x, peak)), dims), peak)
 
 
 def _sum_of_squares(graph: Graph, x: View, dims: Sequence[int]) -> View:
@@ -83,7 +111,7 @@ REDUCTIONS: dict[str, Callable[[Graph, View, Sequence[int]], View]] = {
     "SumSquare": _sum_of_squares,
     "L1": lambda graph, x, dims: reduced(graph, "add", graph.apply("abs", x), dims),
     "L2": lambda graph, x, dims: graph.apply("sqrt", _sum_of_squares(graph, x, dims)),
-    "LogSum": lambda graph, x, dims: graph.apply("log", reduced(graph, "add", x, dims)),
+    "LogSum": _log_of_sum,
     "LogSumExp": _log_sum_exp,
 }
 _INTEGERS_AS = {"Mean": "int64", "L2": "float64", "LogSum": "float64", "LogSumExp": "float64"}
@@ -155,7 +183,7 @@ def softmax(call: Call) -> View:
 def log_softmax(call: Call) -> View:
     graph, dims = call.graph, _softmax_dims(call)
     shifted = _shifted(graph, call.input(), dims)
-    return graph.apply("sub", shifted, REDUCTIONS["LogSum"](graph, graph.apply("exp", shifted), dims))
+    return graph.apply("sub", shifted, _log_of_sum(graph, graph.apply("exp", shifted), dims))
 
 
 @operator("Hardmax")
