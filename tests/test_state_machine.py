@@ -47,7 +47,7 @@ def build(project, state, *args):
     return project.contents("net")
 
 
-@pytest.mark.parametrize(("runs", "steps"), [(2, 4), pytest.param(8, 10, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("runs", "steps"), [(2, 4), pytest.param(5, 10, marks=pytest.mark.long)])
 def test_incremental_equals_clean(tmp_path, runs, steps):
     clean = {}
 

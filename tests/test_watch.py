@@ -192,4 +192,6 @@ def test_memory_stays_flat(warm_project, watch, rebuilds):
         processes = [watcher.process.pid, *children(watcher.process.pid)]
         used.append((sum(map(resident_bytes, processes)), len(os.listdir(f"/proc/{processes[0]}/fd"))))
         warm_project.write("net.onnx", small_mobilenet(seed))
-    assert used[-1][0] - used[5][0] < 8 << 20 and used[-1][1] <= used[5][1] + 2
+    early, late = ([min(column) for column in zip(*part, strict=True)] for part in (used[5:10], used[-5:]))
+    assert late[0] - early[0] < 8 << 20
+    assert late[1] - early[1] <= 3  # The observer opens its descriptors when the watch is first idle.

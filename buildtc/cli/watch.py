@@ -131,6 +131,6 @@ class _Watch:
             store = self._per_cache.enter_context(OpenStore(self._workspace))
             workers = Workers(store, job_count(self._args))
             self._per_cache.callback(workers.close)
-            workers.warm_up(_WARM_WORKERS, _PRELOAD)
             self._open = (self._workspace.cache, store, workers)
+        self._open[2].warm_up(_WARM_WORKERS, _PRELOAD)  # Also in place of any that were stopped.
         return self._open[1:]

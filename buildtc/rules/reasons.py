@@ -106,16 +106,19 @@ def _compiler(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:
 
 
 def _settings(old: _Slot, new: _Slot, resolved: list[tuple[str, str]]) -> list[str]:
-    """The attributes that changed. If some are named like the parameters that changed, only those."""
+    """The attributes behind the `resolved` changes of parameters: those of the same name, and for any that are left,
+    those of the target and its policy. The first rule in `settings` is the model, which passes its own on by name."""
     by_name = {path.rpartition(".")[2]: text.partition(": ")[2] for path, text in resolved}
-    parts = {part for path, _ in resolved for part in path.split(".")}
-    found = []
-    for label, attributes in new["settings"].items():
+    parts = [set(path.split(".")) for path, _ in resolved]
+    changed = []
+    for number, (label, attributes) in enumerate(new["settings"].items()):
         for path, text in _changes("", old["settings"].get(label, attributes), attributes):
             if "unset" in text and " -> " in by_name.get(path, ""):  # A default reads better as what it came to.
                 text = f"{path}: {by_name[path]}"
-            found.append((path.partition(".")[0] in parts, f"{label}: {text}"))
-    return [text for named, text in found if named] or [text for _, text in found]
+            changed.append((path.partition(".")[0], number > 0, f"{label}: {text}"))
+    names = {name for name, _, _ in changed}
+    left = not parts or any(not names & path for path in parts)
+    return [text for name, derived, text in changed if (left and derived) or any(name in path for path in parts)]
 
 
 def _changes(path: str, old: Any, new: Any) -> Iterator[tuple[str, str]]:
