@@ -1,6 +1,7 @@
 """The rows about size: a workspace of many models, and one model with many weights. They make their own models."""
 
 import json
+import os
 import shutil
 import threading
 import time
@@ -65,16 +66,20 @@ def many_weights(subject: Subject, rounds: int) -> Iterator[Row]:
         (root / "BUILD").write_text('model(name = "model", src = "model.onnx")\n')
 
     def cold(layers: int) -> tuple[float, float]:
-        """Seconds for each GiB, and the peak of memory."""
+        """The seconds and the peak of memory, for as many cold builds as make 1 GiB. Nothing is deleted until they are
+        all done: a small build that reuses the pages of the last is quicker for that alone."""
+        folders = [subject.new_folder() for _ in range(LAYERS // layers)]
         try:
-            peak, seconds = _peak_memory(lambda: _build(roots[layers], "//...")[0])
+            for folder in folders:
+                shutil.copytree(roots[layers], folder, copy_function=os.link, dirs_exist_ok=True)
+            peak, seconds = _peak_memory(lambda: sum(_build(folder, "//...")[0] for folder in folders))
         finally:
-            for made in (".cache", "buildtc-out"):
-                shutil.rmtree(roots[layers] / made, ignore_errors=True)
-        return seconds * LAYERS / layers, peak
+            for folder in folders:
+                shutil.rmtree(folder)
+        return seconds, peak
 
-    results = interleave({OURS: partial(cold, LAYERS), "at a quarter": partial(cold, LAYERS // 4)}, rounds)
-    yield Row("1 GiB of weights: time for each GiB", results.map(lambda s: s[0]), Target(NOISE, allowance=True))
+    results = interleave({OURS: partial(cold, LAYERS), "in four models": partial(cold, LAYERS // 4)}, rounds)
+    yield Row("1 GiB of weights: cold build", results.map(lambda s: s[0]), Target(NOISE, allowance=True))
     if OURS in results.samples:
         memory = Results({OURS: [peak for _, peak in results.samples[OURS]], "the limit": [MEMORY_LIMIT]}, {})
         yield Row("1 GiB of weights: memory beyond mapped files", memory, Target(1, allowance=True), unit="bytes")
