@@ -76,7 +76,7 @@ def _labels(call: Call, text: str, rank: int) -> list[Hashable]:
 
 @operator("Einsum")
 def einsum(call: Call) -> View:
-    graph, views = call.graph, call.inputs()
+    graph, views = call.graph, [call.numbers(number) for number in range(len(call.inputs()))]
     given, arrow, result = call.attribute("equation", str).replace(" ", "").partition("->")
     call.require(given.count(",") + 1 == len(views), f"the equation must have a term for each of {len(views)} inputs")
     terms = [Term(view, _labels(call, text, view.rank)) for view, text in zip(views, given.split(","), strict=True)]

@@ -18,7 +18,7 @@ _NARROW_GROUPS = (1, 2, 4, 8)
 
 @operator("Conv")
 def conv(call: Call) -> View:
-    return _convolved(call, call.input(0), call.input(1), call.optional(2))
+    return _convolved(call, call.floats(0), call.input(1), call.optional(2))
 
 
 @operator("ConvInteger")
@@ -30,6 +30,9 @@ def conv_integer(call: Call) -> View:
 def _convolved(call: Call, x: View, weights: View, bias: View | None) -> View:
     graph, (groups, filters, depth, kernel) = call.graph, kernel_of(call, x, weights, bias)
     window = slides(call, x.shape[2:], kernel)
+    for dim, slide in enumerate(window):
+        first, window[dim] = slide.trimmed()
+        weights, kernel[dim] = weights.sliced(2 + dim, first, window[dim].taps), window[dim].taps
     shape = (x.shape[0], filters, *(slide.outputs for slide in window))
 
     batch, channel, *spatial = axes = list(axes_of(shape))
@@ -58,13 +61,13 @@ def _convolved(call: Call, x: View, weights: View, bias: View | None) -> View:
 
 @operator("BatchNormalization")
 def batch_normalization(call: Call) -> list[View]:
-    graph, x = call.graph, call.input()
+    graph, x = call.graph, call.floats()
     momentum, training = call.attribute("momentum", float, 0.9), call.attribute("training_mode", int, 0)
     call.require(training or not any(call.operation.outputs[1:]), "training outputs need training_mode, of opset 14")
     call.require(x.rank >= 1, "the input must not be a scalar")
     shape = (x.shape[1:2] if call.attribute("spatial", int, 1) else x.shape[1:]) or (1,)
     column = [*shape, *[1] * (x.rank - 1 - len(shape))]
-    statistics = [call.input(number) for number in range(1, 5)]
+    statistics = [call.floats(number) for number in range(1, 5)]
     for view in statistics:
         require_shape(call, view, shape, "statistics")
     gain, bias, centre, variance = (graph.cast(view, x.dtype).reshaped(column) for view in statistics)

@@ -26,7 +26,7 @@ def matrix_product(graph: Graph, left: View, right: View, bias: View | None = No
 
 @operator("MatMul")
 def matmul(call: Call) -> View:
-    return _matmul(call, call.input(0), call.input(1))
+    return _matmul(call, call.numbers(0), call.input(1))
 
 
 def centred(call: Call, x: View, zero: View | None, dim: int | None) -> View:
@@ -69,7 +69,7 @@ def _matmul(call: Call, left: View, right: View) -> View:
 
 @operator("Gemm")
 def gemm(call: Call) -> View:
-    graph, left, right, bias = call.graph, call.input(0), call.input(1), call.optional(2)
+    graph, left, right, bias = call.graph, call.numbers(0), call.input(1), call.optional(2)
     call.require(left.rank >= 1 and right.rank == 2, "B must be a matrix, and A no scalar")
     call.require(left.rank == 2 or call.opset >= 29, "the inputs must be matrices")
     if call.attribute("transA", int, 0) and left.rank > 1:

@@ -22,16 +22,6 @@ def identity(call: Call) -> View:
     return call.input()
 
 
-@operator("Dropout")
-def dropout(call: Call) -> list[View]:
-    x, ratio = call.input(), call.optional(1)
-    call.attribute("ratio", float, 0.5)
-    call.attribute("seed", int, 0)
-    training = call.optional(2) and call.known(2).any() and (not ratio or call.known(1).any())
-    call.require(not training, "training mode is not supported. Export the model in evaluation mode")
-    return [x, call.graph.literal(1, "bool" if call.opset >= 10 else x.dtype).broadcast(x.shape)]
-
-
 def _reshape(call: Call, shape: Sequence[Dim]) -> View:
     x = call.input()
     check_size(shape)

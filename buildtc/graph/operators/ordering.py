@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from math import isqrt
+
 from buildtc.artifacts.dtypes import ITEM_BYTES, is_float, stored_as, value_range
 from buildtc.artifacts.expressions import Dim, Expr, bound, ceil_div, maximum, minimum
 from buildtc.graph.formula import Formula, Value
 from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.operators.places import replaced
+from buildtc.graph.operators.reduction import reduced
 from buildtc.graph.primitives import Graph
 from buildtc.graph.views import View
 from buildtc.kernels.scalar import identity
 
+# Below these, choosing blocks first saves less than its extra kernels cost.
+_SMALLEST_BLOCK, _SHORTEST_BLOCKED = 4, 1024
+
 
 @operator("CumSum", "CumProd")
 def cumulative(call: Call) -> View:
-    graph, x, axis = call.graph, call.input(), call.known_ints(1)
+    graph, x, axis = call.graph, call.numbers(), call.known_ints(1)
     call.require(len(axis) == 1, "the axis must be one number")
     dim, combine = call.dim(axis[0], x.rank), "add" if call.operation.op_type == "CumSum" else "mul"
     exclusive, backwards = (bool(call.attribute(name, int, 0)) for name in ("exclusive", "reverse"))
@@ -74,10 +80,43 @@ def _merged(graph: Graph, keys: View, lists: View, count: Dim, length: int) -> V
     return graph.compute(f, f.apply("select", f.apply("and", f.apply("less", left, have), wins), first, second))
 
 
+def _sorted(graph: Graph, keys: View, k: int) -> View:
+    """The indices of the k least keys: a stable merge sort that drops, in each round, all but the first k."""
+    size, f = keys.shape[-1] - 1, Formula([keys.shape[-1], 1])
+    lists, width = graph.compute(f, f.position(f.index[0])).broadcast([*keys.shape, 1]), 1
+    while width < bound(size):
+        width *= 2  # Until the last round, a list of indices past the end follows, as a partner for an odd one.
+        lists = _merged(graph, keys, lists, ceil_div(size, width) + 1 if width < bound(size) else 1, min(width, k))
+    return lists.sliced(lists.rank - 2, 0, 1).reshaped([*keys.shape[:-1], lists.shape[-1]])
+
+
+def _best(graph: Graph, keys: View, k: int) -> View:
+    """As `_sorted`. The k least keys lie in the k blocks with the least minima, so a long row sorts only those."""
+    *outer, end = keys.shape
+    block = isqrt(bound(end) // k)
+    if block < _SMALLEST_BLOCK or bound(end) < _SHORTEST_BLOCKED:
+        return _sorted(graph, keys, k)
+    f = Formula([*outer, ceil_div(end - 1, block) * block])
+    blocks = graph.compute(f, f.read(keys, [*f.index[:-1], minimum(f.index[-1], end - 1)]))
+    minima = reduced(graph, "min", blocks.reshaped([*outer, f.shape[-1] // block, block]), [keys.rank])
+    chosen = _sorted(graph, _keys(graph, minima.reshaped(minima.shape[:-1]), False), k)
+    chosen = _picked(graph, chosen, _sorted(graph, _keys(graph, chosen, False), k))  # In order, for the ties.
+    f = Formula([*outer, k * block])
+    start = f.apply("mul", f.read(chosen, [*f.index[:-1], f.index[-1] // block]), block)
+    places = graph.compute(f, f.apply("add", start, f.position(f.index[-1] % block)))
+    return _picked(graph, places, _sorted(graph, _keys(graph, _picked(graph, keys, places), False), k))
+
+
+def _picked(graph: Graph, x: View, places: View, dim: int = -1) -> View:
+    f, dim = Formula(places.shape), dim % x.rank
+    return graph.compute(
+        f, f.read(x, replaced(f.index, dim, f.index_from(f.read(places), x.shape[dim], checked=False)))
+    )
+
+
 @operator("TopK")
 def top_k(call: Call) -> list[View]:
-    """A stable merge sort that drops, in each round, what can no longer be among the first k."""
-    graph, x = call.graph, call.input()
+    graph, x = call.graph, call.numbers()
     dim, largest = call.dim(call.attribute("axis", int, -1), x.rank), bool(call.attribute("largest", int, 1))
     call.attribute("sorted", int, 1)
     given = call.known_sizes(1) if call.opset >= 10 else (call.attribute("k", int),)
@@ -89,12 +128,5 @@ def top_k(call: Call) -> list[View]:
     if 0 in f.shape:
         return [graph.tensor(f.shape, dtype) for dtype in (x.dtype, "int64")]
     keys = _keys(graph, x.transposed([*range(dim), *range(dim + 1, x.rank), dim]), largest)
-    start = Formula([size + 1, 1])
-    lists, width = graph.compute(start, start.position(start.index[0])).broadcast([*keys.shape, 1]), 1
-    while width < bound(size):
-        width *= 2  # Until the last round, a list of indices past the end follows, as a partner for an odd one.
-        lists = _merged(
-            graph, keys, lists, ceil_div(size, width) + 1 if width < bound(size) else 1, min(width, bound(k))
-        )
-    best = lists.mapped(f.shape, [*f.index[:dim], *f.index[dim + 1 :], f.index[dim] * 0, f.index[dim]])
-    return [graph.compute(f, f.read(x, replaced(f.index, dim, f.index_from(f.read(best), size, checked=False)))), best]
+    best = _best(graph, keys, bound(k)).mapped(f.shape, [*f.index[:dim], *f.index[dim + 1 :], f.index[dim]])
+    return [_picked(graph, x, best, dim), best]

@@ -9,7 +9,6 @@ from buildtc.artifacts.expressions import as_expr, same
 from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.primitives import check_size
-from buildtc.graph.structure import DTYPES
 from buildtc.graph.views import View, whole
 
 
@@ -65,12 +64,11 @@ def trilu(call: Call) -> View:
 
 @operator("EyeLike")
 def eye_like(call: Call) -> View:
-    x, to = call.input(), call.attribute("dtype", int, 0)
+    x = call.input()
     call.require(x.rank == 2, "the input must be a matrix")
-    call.require(not to or to in DTYPES, f"element type {to} is not supported")
     f = Formula(x.shape)
     on_diagonal = f.apply("equal", f.position(f.index[1] - f.index[0]), call.attribute("k", int, 0))
-    return call.graph.compute(f, f.cast(on_diagonal, DTYPES[to][0] if to else x.dtype))
+    return call.graph.compute(f, f.cast(on_diagonal, call.dtype("dtype", x.dtype)))
 
 
 @operator("OneHot")

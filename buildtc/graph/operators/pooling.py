@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from buildtc.artifacts.dtypes import is_float
 from buildtc.artifacts.expressions import ZERO, Expr, as_expr, ceil_div, dot, maximum, minimum, product, unravel
 from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
@@ -30,7 +29,7 @@ def _pool(call: Call, x: View, combine: str) -> tuple[View, list[Slide]]:
 @operator("MaxPool")
 def max_pool(call: Call) -> list[View]:
     by_columns = bool(call.attribute("storage_order", int, 0))
-    greatest, window = _pool(call, call.input(), "max")
+    greatest, window = _pool(call, call.numbers(), "max")
     return [greatest, _places(call, greatest, window, by_columns)] if any(call.operation.outputs[1:]) else [greatest]
 
 
@@ -62,8 +61,8 @@ def _places(call: Call, greatest: View, window: list[Slide], by_columns: bool) -
 
 @operator("LpPool", "GlobalLpPool")
 def lp_pool(call: Call) -> View:
-    graph, x, power = call.graph, call.input(), call.attribute("p", int, 2)
-    call.require(power > 0 and is_float(x.dtype), "p must be positive, and the input floats")
+    graph, x, power = call.graph, call.floats(), call.attribute("p", int, 2)
+    call.require(power > 0, "p must be positive")
     sizes = graph.apply("abs", x)
     if power > 1:
         sizes = graph.apply("mul", x, x) if power == 2 else graph.apply("pow", sizes, power)
@@ -78,7 +77,7 @@ def lp_pool(call: Call) -> View:
 
 @operator("AveragePool")
 def average_pool(call: Call) -> View:
-    total, window = _pool(call, call.input(), "add")
+    total, window = _pool(call, call.floats(), "add")
     with_padding = bool(call.attribute("count_include_pad", int, 0))
     for slide in window if with_padding else ():
         if slide.rounds_up and slide.dilation > 1:

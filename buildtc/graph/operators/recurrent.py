@@ -132,12 +132,13 @@ def _until(graph: Graph, lengths: View, history: View) -> tuple[View, View]:
 
 @operator(*_KINDS)
 def recurrent(call: Call) -> list[View]:
-    graph, x, weights, recurrence = call.graph, call.input(0), call.input(1), call.input(2)
+    graph, x, weights, recurrence = call.graph, call.floats(0), call.input(1), call.input(2)
     step, gates, states, defaults, flag = _KINDS[call.operation.op_type]
     direction, variant = call.attribute("direction", str, "forward"), bool(flag and call.attribute(flag, int, 0))
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}.get(direction, [])
     call.require(backwards, f"direction {direction!r} is unknown")
     call.require(x.rank == recurrence.rank == 3, "X and R need 3 dimensions")
+    call.require(call.attribute("layout", int, 0) in (0, 1), "layout must be 0 or 1")
     order = [1, 0, 2] if call.attribute("layout", int, 0) else [0, 1, 2]
     x, size = x.transposed(order), call.attribute("hidden_size", int, int(recurrence.shape[2]))
     length, batch, count = int(x.shape[0]), x.shape[1], len(backwards)

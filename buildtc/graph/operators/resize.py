@@ -94,7 +94,7 @@ def _stretches(call: Call, x: View, crops: bool) -> list[_Stretch]:
         outputs = list(call.known_sizes(3))
         call.require(len(outputs) == len(dims), f"sizes must have {len(dims)} entries")
         for output, size in zip(outputs, sizes, strict=True):
-            call.require(output >= 0 and (size != 0 or output == 0), f"{size} elements cannot become {output}")
+            call.require(output >= 0 if size != 0 else output == 0, f"{size} elements cannot become {output}")
         ratios = [_ratio(output, size) if size != 0 else (1, 1) for output, size in zip(outputs, sizes, strict=True)]
         if policy != "stretch":
             choose = min if policy == "not_larger" else max

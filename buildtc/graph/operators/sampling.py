@@ -99,17 +99,16 @@ def grid_sample(call: Call) -> View:
     _require_image(call, x, mode)
     call.require(grid.rank == x.rank and is_float(grid.dtype), f"the grid must be floats in {x.rank} dimensions")
     require_shape(call, grid, [x.shape[0], *grid.shape[1:-1], x.rank - 2], "grid")
-    f = Formula([*x.shape[:2], *grid.shape[1:-1]])
+    f = Formula([*grid.shape[:-1], x.shape[1]])  # A vector of channels shares the work on its coordinates.
     taps = []
     for dim, size in enumerate(x.shape[2:]):
-        place = f.read(grid, [f.index[0], *f.index[2:], as_expr(x.rank - 3 - dim)])
+        place = f.read(grid, [*f.index[:-1], as_expr(x.rank - 3 - dim)])
         place = f.apply("mul", f.apply("add", place, 1), number(f, size - aligned, grid.dtype))
         place = f.apply("mul", place if aligned else f.apply("sub", place, 1), 0.5)
         taps.append(_taps(f, place, size, mode, padding, aligned))
-    terms = _corners(f, x, f.index[:2], taps)
-    if mode == "nearest":
-        return call.graph.compute(f, terms[0][0])
-    return call.graph.compute(f, weighted_sum(f, [(value, f.cast(weight, x.dtype)) for value, weight in terms]))
+    terms = _corners(f, x, [f.index[0], f.index[-1]], taps)
+    value = terms[0][0] if mode == "nearest" else weighted_sum(f, [(v, f.cast(weight, x.dtype)) for v, weight in terms])
+    return call.graph.compute(f, value).transposed([0, x.rank - 1, *range(1, x.rank - 1)])
 
 
 @operator("RoiAlign")

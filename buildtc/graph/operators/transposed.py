@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from math import gcd
 
-from buildtc.artifacts.expressions import Dim, Expr, as_dim, dot, maximum, product, same
+from buildtc.artifacts.expressions import Dim, Expr, as_dim, dot, product, same
 from buildtc.graph.operators.call import Call, operator
 from buildtc.graph.operators.contraction import Term, contracted
 from buildtc.graph.operators.window import Slide, slides, steps
@@ -54,7 +54,8 @@ def _spreads(call: Call, sizes: Sequence[Dim], kernel: Sequence[int]) -> list[Sl
         output = full - before - pads[rank + dim]
         if wanted or auto_pad.startswith("SAME"):
             output = wanted[dim - rank] if wanted else size * stride
-            before = as_dim((maximum(full - output, 0) + (auto_pad != "SAME_UPPER")) // 2)
+            before = as_dim((full - output + (auto_pad != "SAME_UPPER")) // 2)
+            call.require(before >= 0, "the output would need a negative pad at its start. Give pads and output_padding")
         call.require(output > 0, "the pads leave nothing of the output")
         window.append(Slide(as_dim(output), taps, stride, dilation, before, full - before - output, size, False))
     return window
@@ -62,7 +63,7 @@ def _spreads(call: Call, sizes: Sequence[Dim], kernel: Sequence[int]) -> list[Sl
 
 @operator("ConvTranspose")
 def conv_transpose(call: Call) -> View:
-    graph, x, weights, bias = call.graph, call.input(0), call.input(1), call.optional(2)
+    graph, x, weights, bias = call.graph, call.floats(0), call.input(1), call.optional(2)
     groups = call.attribute("group", int, 1)
     call.require(x.rank >= 3 and weights.rank == x.rank, "the input and the weights need the same 3 or more dimensions")
     channels, members, *kernel = map(int, weights.shape)
@@ -89,7 +90,7 @@ def conv_transpose(call: Call) -> View:
 
 @operator("Col2Im")
 def col2im(call: Call) -> View:
-    x, image, kernel = call.input(), call.known_sizes(1), call.known_ints(2)
+    x, image, kernel = call.numbers(), call.known_sizes(1), call.known_ints(2)
     check_size([1, 1, *image])
     window, count = slides(call, image, kernel), product(kernel)
     places = [slide.outputs for slide in window]

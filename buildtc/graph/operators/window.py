@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from buildtc.artifacts.expressions import Dim, Expr, as_dim, ceil_div, maximum, minimum, same
+from buildtc.artifacts.expressions import Dim, Expr, as_dim, bound, ceil_div, maximum, minimum, same
 from buildtc.graph.operators.call import Call
 from buildtc.graph.views import View
 from buildtc.kernels.nest import Guard
@@ -31,6 +31,23 @@ class Slide:
             return self.after
         last = (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation - self.before
         return as_dim(maximum(last + 1 - self.size, 0))
+
+    def trimmed(self) -> tuple[int, Slide]:
+        """Without the taps that only ever meet padding, as those of a widely dilated window on a small image do.
+        The number is that of the first tap that stays."""
+        if not isinstance(self.before, int):
+            return 0, self
+        first = max(
+            0,
+            min(
+                -(((bound(self.outputs) - 1) * self.stride - self.before) // self.dilation),
+                self.before // self.dilation,
+                self.taps - 1,
+            ),
+        )
+        last = max(first, min((bound(self.size) - 1 + self.before) // self.dilation, self.taps - 1))
+        after = as_dim(maximum(self.after - (self.taps - 1 - last) * self.dilation, 0))
+        return first, replace(self, taps=last + 1 - first, before=self.before - first * self.dilation, after=after)
 
     def position(self, output: Expr, tap: Expr) -> Expr:
         """Negative, or `size` and more, in the padding."""
