@@ -29,7 +29,7 @@ def test_cold_builds_give_the_same_bytes(project, tmp_path):
     project.add(small_mobilenet())
     project.build("//...", "-j", "1", env={"PYTHONHASHSEED": "1"})
     assert project.contents("net") == clean_build(project, tmp_path, "-j", "4", env={"PYTHONHASHSEED": "2"})
-    assert len(project.contents("net")) == 6
+    assert len(project.contents("net")) == 7
 
 
 def test_nothing_changed_runs_nothing_and_imports_no_tool(project):

@@ -36,7 +36,7 @@ def test_what_a_load_compiles_is_kept(project, programs, monkeypatch):
         assert_right("//:net", tiny(), device=device)
     assert programs == [str, bytes]
     (record,) = (file for file in (project.cache / "opencl").rglob("*") if file.is_file())
-    Store(str(project.cache)).remember("opencl", record.name, b"What another driver wrote.")
+    Store(str(project.cache)).remember("opencl", record.stem, b"What another driver wrote.")
     for _ in range(2):
         assert_right("//:net", tiny(), device=device)
     assert programs[2:] == [bytes, str, bytes]

@@ -13,6 +13,7 @@ from functools import partial
 
 from buildtc import stages
 from buildtc.artifacts.blobs import Blob
+from buildtc.artifacts.details import DETAILS
 from buildtc.artifacts.manifest import GRAPH, METADATA, WEIGHTS
 from buildtc.engine.actions import Action, Stage
 from buildtc.engine.engine import Engine
@@ -143,7 +144,7 @@ class _Model:
         plan = await submit(stages.PLAN, params, {"structure": weights.pop("structure")})
         pack = submit(stages.PACK, {}, weights | {"recipe": plan.outputs["recipe"]})
         files = await backend.code(plan)
-        files |= {GRAPH: plan.outputs["graph"], METADATA: plan.outputs["metadata"]}
+        files |= {GRAPH: plan.outputs["graph"], METADATA: plan.outputs["metadata"], DETAILS: plan.outputs["details"]}
         return backend.description, files | {WEIGHTS: (await pack).outputs["weights"]}
 
     def _scopes(self, target: Target) -> dict[str, object] | None:

@@ -7,24 +7,30 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from buildtc.artifacts.expressions import as_expr
 from buildtc.artifacts.manifest import CUBIN, GRAPH, METADATA, PTX, WEIGHTS
 from buildtc.artifacts.ptx import FIRST_DRIVER, capability, cubin_runs_on, parse_version, ptx_runs_on, spell
 from buildtc.errors import UsageError
 from buildtc.runtime import dlpack
 from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array, when_dropped
 from buildtc.runtime.cuda_driver import Context, Device, DriverError, bindings, call, devices, release
-from buildtc.runtime.launches import Launch, read_graph
+from buildtc.runtime.launches import Launch, Storage, read_graph
 from buildtc.runtime.metadata import TensorInfo, parse_metadata
 from buildtc.runtime.signature import Signature
 
 _KEPT_GRAPHS = 64
+
+# A launch and the wait for it take about 10 microseconds, so a short kernel is timed as a graph that repeats it.
+_TIMED_SECONDS, _MOST_REPEATS = 1e-3, 64
 
 
 def preference(target: Target) -> tuple[object, ...]:
@@ -119,7 +125,7 @@ class _Runner:
     def __init__(self, context: Context, module: Any, files: Mapping[str, memoryview]) -> None:
         """The context is current."""
         self.metadata = metadata = parse_metadata(files[METADATA])
-        self._context, self._lock = context, threading.Lock()
+        self._context, self._lock, self.device_name = context, threading.Lock(), context.device.name
         apart = bindings().CUstream_flags.CU_STREAM_NON_BLOCKING  # From the default stream, which PyTorch uses.
         self._stream = context.create("cuStreamCreate", "cuStreamDestroy", int(apart))
         self._inputs = [context.allocate(_size(info)) for info in metadata.inputs]
@@ -161,6 +167,10 @@ class _Runner:
             raise self._signature.bad_index(int(words[0]) - 1)
         return [array for array, _ in results]
 
+    def stepper(self, inputs: Sequence[Any]) -> _Stepper:
+        self.run(inputs, on_device=False)  # It leaves the inputs and the dimensions on the device.
+        return _Stepper(self, self._signature.sizes(inputs).dims)
+
     def _graph(self, dims: Mapping[str, int]) -> Any:
         """A graph fixes its grids, so each set of run-time dimensions has its own."""
         key, holds = tuple(dims.values()), self._context.parts
@@ -196,3 +206,54 @@ class _Runner:
     def _copy(self, function: str, destination: int, source: int, size: int) -> None:
         if size:
             call(function, destination, source, size, self._stream)
+
+
+class _Stepper:
+    """A `DeviceStepper`. What it creates has a hold of its own, which ends with it."""
+
+    lanes = 4
+
+    def __init__(self, runner: _Runner, dims: Mapping[str, int]) -> None:
+        self._runner, self._dims, self._context = runner, dims, Context(runner._context.device)
+        self._graphs: dict[int, tuple[Any, int]] = {}  # By step, with how many times it repeats the kernel.
+        when_dropped(self, self._context.close)
+
+    def run(self, step: int) -> float:
+        runner = self._runner
+
+        def repeated(count: int) -> tuple[Any, int]:
+            launches = [runner._launches[step]] * count
+            return _chain(self._context, runner._module, runner._addresses, launches, self._dims), count
+
+        with self._context:
+            if step not in self._graphs:
+                once, _ = repeated(1)
+                seconds = min(self._time(once) for _ in range(2))  # The first launch also loads the kernel.
+                self._graphs[step] = repeated(min(_MOST_REPEATS, 1 + int(_TIMED_SECONDS / seconds)))
+            graph, count = self._graphs[step]
+            return self._time(graph) / count
+
+    def read(self, number: int, block: Storage) -> NDArray[np.uint8]:
+        runner, content = self._runner, np.empty(block.size, np.uint8)
+        with self._context:
+            runner._copy("cuMemcpyDtoHAsync", content.ctypes.data, runner._addresses[number], block.size)
+            call("cuStreamSynchronize", runner._stream)
+        return content
+
+    def timer(self, code: str, kernel: str, threads: int) -> Callable[[int], float]:
+        with self._context:
+            module = self._context.create("cuModuleLoadData", "cuModuleUnload", code.encode() + b"\0")
+
+        def launch(groups: int) -> float:
+            with closing(Context(self._context.device)) as hold, hold:
+                memory = hold.allocate(groups * threads * self.lanes * 4)
+                graph = _chain(hold, module, [memory], [Launch(kernel, (0,), as_expr(groups), threads, 0, False)], {})
+                return self._time(graph)
+
+        return launch
+
+    def _time(self, graph: Any) -> float:
+        start = time.perf_counter()
+        call("cuGraphLaunch", graph, self._runner._stream)
+        call("cuStreamSynchronize", self._runner._stream)
+        return time.perf_counter() - start

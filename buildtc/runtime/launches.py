@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import Expr, from_plain
@@ -38,25 +39,33 @@ class Launch(NamedTuple):
     context: bool
 
 
-def read_graph(content: memoryview) -> tuple[list[Storage], list[Launch]]:
-    graph = json.loads(bytes(content))
-    attributes, ours = {name: values for name, (_, values) in graph["attrs"].items()}, graph["metadata"]
-    ids = attributes["storage_id"]
-    storage = [Storage(place["argument"], place["byte_offset"], 0, None) for place in ours["storage"]]
-    scopes = attributes.get("storage_scope", [GLOBAL] * len(ids))
-    for number, shape, dtype, scope in zip(ids, attributes["shape"], attributes["dltype"], scopes, strict=True):
+def scopes_of(graph: Mapping[str, Any]) -> list[str]:
+    """Of each entry."""
+    return list(graph["attrs"].get("storage_scope", ("", [GLOBAL] * len(graph["nodes"])))[1])
+
+
+def read_storage(graph: Mapping[str, Any]) -> list[Storage]:
+    storage = [Storage(place["argument"], place["byte_offset"], 0, None) for place in graph["metadata"]["storage"]]
+    columns = (graph["attrs"][name][1] for name in ("storage_id", "shape", "dltype"))
+    for number, shape, dtype, scope in zip(*columns, scopes_of(graph), strict=True):
         size, image = prod(shape) * ITEM_BYTES[dtype], storage[number].image
         if scope != GLOBAL:
             height, width = image_size(shape, scope)
             image = (max(height, image[0]), max(width, image[1])) if image else (height, width)
         storage[number] = storage[number]._replace(size=max(size, storage[number].size), image=image)
+    return storage
+
+
+def read_graph(content: memoryview) -> tuple[list[Storage], list[Launch]]:
+    graph = json.loads(bytes(content))
+    ids = graph["attrs"]["storage_id"][1]
     launches = [
         Launch(
             node["attrs"]["func_name"],
             (ids[number], *(ids[entry[0]] for entry in node["inputs"])),
             **grid | {"groups": from_plain(grid["groups"])},
         )
-        for number, (node, grid) in enumerate(zip(graph["nodes"], ours["launches"], strict=True))
+        for number, (node, grid) in enumerate(zip(graph["nodes"], graph["metadata"]["launches"], strict=True))
         if grid
     ]
-    return storage, launches
+    return read_storage(graph), launches

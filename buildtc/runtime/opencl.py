@@ -18,7 +18,7 @@ from buildtc.errors import BuildtcError, UsageError
 from buildtc.runtime import opencl_device
 from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array
 from buildtc.runtime.metadata import parse_metadata
-from buildtc.runtime.opencl_graph import DeviceGraph
+from buildtc.runtime.opencl_graph import DeviceGraph, GraphStepper, device_errors
 from buildtc.runtime.signature import Signature
 from buildtc.workspace.root import Workspace, default_cache, find_root
 
@@ -66,7 +66,7 @@ def _load_program(graph: DeviceGraph, identity: dict[str, str], target: Target, 
 class _Runner:
     def __init__(self, device: Any, target: Target, files: dict[str, memoryview]) -> None:
         self._cl = opencl_device.bindings()
-        self.metadata = parse_metadata(files[METADATA])
+        self.metadata, self.device_name = parse_metadata(files[METADATA]), device.name
         self._signature = Signature(self.metadata, files[GRAPH])
         ports = len(self.metadata.inputs + self.metadata.outputs)
         self._graph = DeviceGraph(device, files[GRAPH], {ports: files[WEIGHTS]})
@@ -82,16 +82,17 @@ class _Runner:
         sizes = self._signature.sizes(inputs)
         arrays = list(map(host_array, sizes.inputs, inputs))
         outputs = [np.empty(info.shape, info.dtype) for info in sizes.outputs]
-        with self._lock:
-            try:
-                for memory, array in zip(self._ports, arrays, strict=False):
-                    if array.size:
-                        self._cl.enqueue_copy(self._graph.queue, memory, array)
-                if (failed := self._graph.run(sizes.dims)) is not None:
-                    raise self._signature.bad_index(failed)
-                for memory, array in zip(self._ports[len(arrays) :], outputs, strict=True):
-                    if array.size:
-                        self._cl.enqueue_copy(self._graph.queue, array, memory)
-            except self._cl.Error as error:
-                raise BuildtcError(f"the OpenCL device failed: {error}. Load the model again.") from None
+        with self._lock, device_errors():
+            for memory, array in zip(self._ports, arrays, strict=False):
+                if array.size:
+                    self._cl.enqueue_copy(self._graph.queue, memory, array)
+            if (failed := self._graph.run(sizes.dims)) is not None:
+                raise self._signature.bad_index(failed)
+            for memory, array in zip(self._ports[len(arrays) :], outputs, strict=True):
+                if array.size:
+                    self._cl.enqueue_copy(self._graph.queue, array, memory)
         return outputs
+
+    def stepper(self, inputs: Sequence[Any]) -> GraphStepper:
+        self.run(inputs, on_device=False)  # It leaves the inputs and the dimensions on the device.
+        return GraphStepper(self._graph, self._signature.sizes(inputs).dims)

@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from buildtc.artifacts.scopes import TEXEL
+from buildtc.errors import BuildtcError
 from buildtc.runtime.backend import Unfit
 from buildtc.runtime.launches import Launch, Storage, read_graph
-from buildtc.runtime.opencl_device import bindings, check_limits
+from buildtc.runtime.opencl_device import PIXEL_BYTES, bindings, check_limits
 from buildtc.runtime.signature import dimension_bounds
+
+
+@contextmanager
+def device_errors() -> Iterator[None]:
+    try:
+        yield
+    except bindings().Error as error:
+        raise BuildtcError(f"the OpenCL device failed: {error}. Load the model again.") from None
 
 
 class DeviceGraph:
@@ -31,14 +43,10 @@ class DeviceGraph:
 
     def use(self, code: str | bytes, options: str) -> None:
         """Take the kernels from source, or from a binary. Raises Unfit if the driver rejects them."""
-        cl, context, devices = self._cl, self._context, [self._device]
         try:
-            # pyopencl's own `Program.build` adds options from the environment, and a cache of its own.
-            self._program = cl._cl._Program(*((context, code) if isinstance(code, str) else (context, devices, [code])))
-            with warnings.catch_warnings(action="ignore"):
-                self._program._build(options=f"-cl-std=CL1.2 {options}".encode(), devices=devices)
+            self._program = self._compile(code, options)
             self._kernels = [self._bind(launch, step) for step, launch in enumerate(self._launches, 1)]
-        except cl.Error as error:
+        except self._cl.Error as error:
             raise Unfit(f"does not compile on {self._device.name}: {str(error)[:2000]}") from None
 
     def run(self, dims: Mapping[str, int]) -> int | None:
@@ -58,6 +66,14 @@ class DeviceGraph:
         self.run(self._bounds)
         self.queue.finish()
         return bytes(self._program.get_info(self._cl.program_info.BINARIES)[0])
+
+    def _compile(self, code: str | bytes, options: str) -> Any:
+        """pyopencl's own `Program.build` adds options from the environment, and a cache of its own."""
+        context, devices = self._context, [self._device]
+        program = self._cl._cl._Program(*((context, code) if isinstance(code, str) else (context, devices, [code])))
+        with warnings.catch_warnings(action="ignore"):
+            program._build(options=f"-cl-std=CL1.2 {options}".encode(), devices=devices)
+        return program
 
     def _allocate(self, block: Storage, whole: memoryview | None) -> Any:
         cl, flags = self._cl, self._cl.mem_flags
@@ -82,3 +98,47 @@ class DeviceGraph:
             kernel.set_arg(len(launch.operands), self._words)
             kernel.set_arg(len(launch.operands) + 1, np.int64(step))
         return kernel
+
+
+class GraphStepper:
+    """A `DeviceStepper` on a graph that has just run with these dimensions. The times are the device's own."""
+
+    def __init__(self, graph: DeviceGraph, dims: Mapping[str, int]) -> None:
+        self._cl, self._graph, self._dims = graph._cl, graph, dims
+        self.lanes = max(TEXEL, graph._device.native_vector_width_float)
+        with device_errors():
+            graph.queue.finish()
+            timed = self._cl.command_queue_properties.PROFILING_ENABLE
+            self._queue = self._cl.CommandQueue(graph._context, properties=timed)
+
+    def run(self, step: int) -> float:
+        launch = self._graph._launches[step]
+        return self._launch(self._graph._kernels[step], launch.groups.evaluate(self._dims), launch.threads)
+
+    def read(self, number: int, block: Storage) -> NDArray[np.uint8]:
+        content = np.empty((block.image[0], block.image[1] * PIXEL_BYTES) if block.image else block.size, np.uint8)
+        region = {"origin": (0, 0), "region": block.image[::-1]} if block.image else {}
+        with device_errors():
+            self._cl.enqueue_copy(self._queue, content, self._graph._memory[number], **region)
+        return content
+
+    def timer(self, code: str, kernel: str, threads: int) -> Callable[[int], float]:
+        with device_errors():
+            function = self._cl.Kernel(self._graph._compile(code, ""), kernel)
+
+        def launch(groups: int) -> float:
+            with device_errors():
+                size = groups * threads * self.lanes * 4
+                memory = self._cl.Buffer(self._graph._context, self._cl.mem_flags.READ_WRITE, size)
+                function.set_arg(0, memory)
+            return self._launch(function, groups, threads)
+
+        return launch
+
+    def _launch(self, kernel: Any, groups: int, threads: int) -> float:
+        if not groups:
+            return 0.0
+        with device_errors():
+            event = self._cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * threads,), (threads,))
+            event.wait()
+            return float(event.profile.end - event.profile.start) / 1e9

@@ -31,7 +31,8 @@ CLBIN = _stage("clbin", "clbin", ["artifacts", "runtime"], ["pyopencl"])
 BUNDLE = _stage("bundle", "bundle", ["artifacts"], ["msgpack"])
 
 TEST_PASSED, TEST_FAILED, TEST_SKIPPED = "passed", "failed", "skipped"
-TEST = _stage("test", "test", ["artifacts", "runtime", "stages.comparison"], ["numpy", "onnxruntime", "pyopencl"])
+_TESTER = ["artifacts", "runtime", "stages.comparison", "stages.divergence"]
+TEST = _stage("test", "test", _TESTER, ["numpy", "onnx", "onnxruntime", "pyopencl"])
 TEST.lasts = lambda verdict: verdict["status"] == TEST_PASSED  # What fails or cannot run may be put right from outside.
 
 STAGES = (CHECK, DOWNLOAD, GENRULE, IMPORT, PLAN, PACK, KERNEL, RUNTIME, LINK, CUBIN, CLBIN, BUNDLE, TEST)

@@ -5,15 +5,20 @@ from __future__ import annotations
 from buildtc.kernels import spec
 from buildtc.kernels.codec import decode
 from buildtc.kernels.emit import emit
+from buildtc.kernels.ir import Kernel
 from buildtc.stages.signature import Inputs, Outcome, Params
 from buildtc.toolchains import cpu_printer, opencl_printer, ptx_printer
 
 _PRINTERS = {"cpu": cpu_printer.print_kernel, "cuda": ptx_printer.print_kernel, "opencl": opencl_printer.print_kernel}
 
 
+def kernel_of(params: Params) -> Kernel:
+    return emit(params["name"], decode(params["spec"], *spec.CLASSES))
+
+
 def source(params: Params) -> str:
     """LLVM IR or OpenCL C."""
-    return _PRINTERS[params["kind"]](emit(params["name"], decode(params["spec"], *spec.CLASSES)))
+    return _PRINTERS[params["kind"]](kernel_of(params))
 
 
 def run(params: Params, inputs: Inputs) -> Outcome:

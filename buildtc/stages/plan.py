@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from buildtc.graph import documents, structure
+from buildtc.graph.details import details
 from buildtc.graph.plan import plan
 from buildtc.graph.scopes import Policy
 from buildtc.kernels.codec import decode, encode
@@ -22,6 +23,7 @@ def run(params: Params, inputs: Inputs) -> Outcome:
     outputs = {
         "recipe": encode(planned.recipe),
         "graph": json.dumps(documents.graph_json(planned, kind)).encode(),
+        "details": encode(details(planned, model)),
         "metadata": encode(documents.metadata(planned)),
     }
     if kind == "cpu":
