@@ -153,7 +153,7 @@ def test_clean_removes_the_outputs_and_keeps_the_cache(warm_project, tmp_path):
 @pytest.mark.parametrize(
     ("typed", "expected"),
     [
-        ("buildtc ex", ["explain "]),
+        ("buildtc expl", ["explain "]),
         ("buildtc build //mo", ["//models:"]),
         ("buildtc test //models:n", ["net", r"n\$\(id\)"]),
         ("buildtc watch :t", ["top "]),

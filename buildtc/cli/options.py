@@ -19,20 +19,32 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return float(text)
+
+
 def _complete_label(prefix: str, **_: object) -> list[str]:
     from buildtc.cli.completion import labels_starting
 
     return labels_starting(prefix)
 
 
-def _labels(add: _Add, count: str = "+") -> None:
+def _labels(add: _Add, count: str | int = "+") -> None:
     labels = add("labels", nargs=count, metavar="LABEL", help="//package:name, :name, //package:all or //...")
     labels.completer = _complete_label  # type: ignore[attr-defined]
     add("--target", action="append", default=[], metavar="NAME", help="only this target; may repeat")
 
 
-def _building(add: _Add) -> None:
-    _labels(add)
+def _building(add: _Add, count: str | int = "+") -> None:
+    _labels(add, count)
     add("-j", "--jobs", type=_positive, metavar="N", help="worker processes (default: one per CPU)")
     add("-k", "--keep-going", action="store_true", help="build all that does not need what failed")
     add("--json", action="store_true", help="print the outcome to stdout, as one line of JSON")
@@ -54,6 +66,47 @@ def _watch(add: _Add) -> None:
     _test(add)
     add("--test", action="store_true", help="run the tests after each build")
     add("--poll", action="store_true", help="look for changes by polling, as Docker mounts and NFS need")
+
+
+def _export(add: _Add) -> None:
+    _building(add, 1)
+    add("-o", "--output", required=True, metavar="FILE", help="the archive to write, a tar file")
+
+
+def _running(add: _Add) -> None:
+    model = add("model", metavar="LABEL|PATH", help="a model, which is built first; or a folder, archive or digest")
+    model.completer = _complete_label  # type: ignore[attr-defined]
+    add("--target", action="append", default=[], metavar="NAME", help="only this target")
+    add("-i", "--input", action="append", default=[], metavar="NAME=FILE", help="an .npy, or an .npz of inputs")
+    add("--dim", action="append", default=[], metavar="NAME=N", help="a run-time dimension (default: its bound)")
+    add("--threads", type=_positive, metavar="N", help="on the CPU (default: one per core)")
+    add("--device", type=_whole, metavar="N", help="a GPU's number, from `buildtc devices`")
+    add("--json", action="store_true", help="print JSON")
+
+
+def _run(add: _Add) -> None:
+    _running(add)
+    add("--random", action="store_true", help="seeded noise for each input that has no file")
+    where = "write the outputs to an .npz or a folder, or one with NAME=FILE.npy"
+    add("-o", "--output", action="append", default=[], metavar="PATH", help=where)
+
+
+def _timing(add: _Add, seconds: float) -> None:
+    _running(add)
+    add("--seconds", type=_seconds, default=seconds, metavar="S", help=f"time for this long (default: {seconds})")
+    add("--runs", type=_positive, metavar="N", help="time this many runs instead")
+
+
+def _bench(add: _Add) -> None:
+    _timing(add, 1)
+    add("--profile", action="store_true", help="also each kernel's time and GFLOP/s, against the measured peak")
+
+
+def _inspect(add: _Add) -> None:
+    _timing(add, 0.3)
+    add("--kernel", metavar="NAME", help="print a kernel's code: by its name, an ONNX node in it, or its step")
+    add("--emit", choices=("ir", "llvm", "asm", "ptx", "opencl"), help="only this form of the kernel")
+    add("--html", nargs="?", const="", metavar="FILE", help="time the model, and write a page (default: NAME.html)")
 
 
 def _explain(add: _Add) -> None:
@@ -88,6 +141,10 @@ COMMANDS: dict[str, tuple[str, str, Callable[[_Add], None]]] = {
     "build": ("build", "build rules into buildtc-out", _build),
     "test": ("build", "build, and run model_test rules", _test),
     "watch": ("watch", "build whenever an input changes, and then run what follows --", _watch),
+    "run": ("run", "run a model once, and summarise or write its outputs", _run),
+    "bench": ("bench", "time a model, and each of its kernels", _bench),
+    "inspect": ("inspect", "show what an artifact holds, or a kernel's code", _inspect),
+    "export": ("export", "build a model, and write it as one archive that load opens", _export),
     "explain": ("explain", "say why each action of the last build ran", _explain),
     "query": ("query", "list rules, what they need, or what needs them", _query),
     "clean": ("cache", "remove buildtc-out, and keep the cache", lambda _: None),
@@ -102,7 +159,7 @@ def make_parser(called: str | None = None) -> argparse.ArgumentParser:
     description = "Compile ONNX models to fast kernels, and only what changed."
     parser = argparse.ArgumentParser("buildtc", description=description, formatter_class=_formatter)
     parser.add_argument("--version", action="store_true", help="print buildtc's version")
-    parser.set_defaults(dry_run=False, verify=False, test=False, junit=None)
+    parser.set_defaults(dry_run=False, verify=False, test=False, junit=None, keep_going=False, trace=None)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, (_, summary, options) in COMMANDS.items():
         if name == called or called not in COMMANDS:

@@ -42,7 +42,13 @@ def of_build(workspace: Workspace, engine: Engine) -> dict[str, dict[str, Any]]:
         summary = checksum("".join(f"{step.key}{step.outcome}" for _, step in log).encode())
         if summary != old["summary"] or any(step.outcome != CACHED for _, step in log):
             before = old["before"] | {name: slot for name, slot in old["last"].items() if not slot[FAILED]}
-            records[owner] = {"before": before, "last": _slots(log), "summary": summary, "verify": engine.verify}
+            records[owner] = {
+                "before": before,
+                "last": _slots(log),
+                "summary": summary,
+                "verify": engine.verify,
+                "started_ns": engine.started_ns,
+            }
     return records
 
 
@@ -70,6 +76,7 @@ def _slot(group: Mapping[Step, Action]) -> dict[str, Any]:
         **{outcome: sum(step.outcome == outcome for step in group) for outcome in (RUN, CACHED, FAILED)},
         "stage": action.stage.name,
         "target": about.get("target"),
+        "runs": [[run.lane, run.start_ns, run.end_ns] for step in group for run in step.runs],
         "keys": [step.key for step in group],
         "compiler": described["compiler"],
         "params": _masked(about.get("params", action.params)),
