@@ -47,6 +47,8 @@ def plan(
     fold_scales(graph)
     fuse(graph)
     fold_joins(graph, machine.mixes_nests)
+    if not graph.nodes:  # Every output is empty, but a library, a module and a program each need a kernel.
+        graph.kernel_copy(graph.literal(0))
     layout = Layout(graph)
     scopes = Scopes(graph, layout, policy or Policy(), [operation.name for operation in structure.operations])
     launches, kernels = [], {}

@@ -15,7 +15,7 @@ from buildtc.errors import BuildtcError
 def link_ptx(modules: Sequence[bytes | memoryview]) -> bytes:
     """The modules have the same header, which ends with the address size, and no names in common."""
     parts = [bytes(module).partition(b".address_size 64\n") for module in modules]
-    return b"".join([*(parts[0][:2] if parts else ()), *(body for _, _, body in parts)])
+    return b"".join([*parts[0][:2], *(body for _, _, body in parts)])
 
 
 def link_library(objects: Iterable[bytes | memoryview], name: str = "library.so") -> bytes:

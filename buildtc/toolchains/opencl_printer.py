@@ -42,6 +42,8 @@ _OPERATIONS = {
     "bitcast": "as_{type}({0})",
 }
 _INTEGER_OPERATIONS = _OPERATIONS | {"abs": "as_{type}(abs({0}))", "max": "max({0}, {1})", "min": "min({0}, {1})"}
+# Oclgrind makes 255 of a choice between integer vectors that differ by 1, once its optimiser has seen through `?:`.
+_SELECTIONS = {"pick": "select({3}, {2}, {0} < {1})", "select": "select({2}, {1}, convert_{mask}({0}) != ({mask})(0))"}
 _INDEX_OPERATIONS = {
     "add": "{0} + {1}",
     "mul": "{0} * {1}",
@@ -195,6 +197,8 @@ class _Printer:
             return last
         lanes, saturate = _lanes(target.lanes), "_sat" * (is_float(typical.dtype) and not is_float(target.dtype))
         mask = _INTEGERS[ITEM_BYTES[target.dtype]] + lanes
+        if op in _SELECTIONS and lanes and not is_float(target.dtype):
+            operations = _SELECTIONS
         return operations[op].format(*args, lanes=lanes, type=_type(target), mask=mask, saturate=saturate)
 
     def _whole(self, operand: int, offset: Expr, var: Var, qualifier: str) -> str | None:
