@@ -62,15 +62,6 @@ def trilu(call: Call) -> View:
     return call.graph.compute(f, f.apply("select", kept, f.read(x), 0))
 
 
-@operator("EyeLike")
-def eye_like(call: Call) -> View:
-    x = call.input()
-    call.require(x.rank == 2, "the input must be a matrix")
-    f = Formula(x.shape)
-    on_diagonal = f.apply("equal", f.position(f.index[1] - f.index[0]), call.attribute("k", int, 0))
-    return call.graph.compute(f, f.cast(on_diagonal, call.dtype("dtype", x.dtype)))
-
-
 @operator("OneHot")
 def one_hot(call: Call) -> View:
     wanted, values = call.input(0), call.input(2)
