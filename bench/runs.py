@@ -3,7 +3,7 @@
 import pickle
 import signal
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,12 @@ import numpy as np
 from bench.engine import ENGINES, Arrays
 from bench.processes import ENVIRONMENT, PYTHON, Command, exited, run
 from bench.report import Row, Target
-from bench.rounds import OURS, interleave
+from bench.rounds import OURS, Results, interleave
 from bench.subject import Subject
 from bench.workspace import Workspace
 
 REFERENCE = "ONNX Runtime"
+THREADS = ((1, "1 thread"), (2, "2 threads"))
 
 
 def _command(mode: str, subject: Subject, workspace: Workspace, engine: str) -> Command:
@@ -70,13 +71,21 @@ def _relative_error(outputs: Arrays, reference: Arrays) -> float:
     return float(np.max(errors))
 
 
+def serve(
+    subject: Subject, workspace: Workspace, engines: Iterable[str], threads: int, rounds: int
+) -> tuple[Results[float], dict[str, Server]]:
+    """The seconds of one call, and the servers, which have ended but still have their outputs."""
+    command = partial(_command, "serve", subject, workspace)
+    servers = {name: Server(partial(command, name), threads, subject.new_folder()) for name in engines}
+    with ExitStack() as stack:
+        turns = {name: stack.enter_context(closing(server)).burst for name, server in servers.items()}
+        return interleave(turns, rounds, warm_up=1), servers
+
+
 def inference(subject: Subject, rounds: int) -> Iterator[Row]:
-    command = partial(_command, "serve", subject, Workspace(subject))
-    for threads, label in ((1, "1 thread"), (2, "2 threads")):
-        servers = {name: Server(partial(command, name), threads, subject.new_folder()) for name in ENGINES}
-        with ExitStack() as stack:
-            turns = {name: stack.enter_context(closing(server)).burst for name, server in servers.items()}
-            results = interleave(turns, rounds, warm_up=1)
+    workspace = Workspace(subject)
+    for threads, label in THREADS:
+        results, servers = serve(subject, workspace, ENGINES, threads, rounds)
         errors = {
             name: _relative_error(servers[name].outputs(), servers[REFERENCE].outputs())
             for name in results.samples
