@@ -112,6 +112,7 @@ class _Frame:
         self.dims = (ctypes.c_int64 * dimensions)()
         self.context = _Context(dims=self.dims)
         self.pool: _Pool | None = None
+        self.process = 0
         self.sizes: Sizes | None = None
         self.inputs: list[tuple[int, str, tuple[int, ...], np.dtype[Any]]] = []  # Each with its argument's number.
         self.outputs = self.inputs.copy()
@@ -126,7 +127,7 @@ class _Frame:
         ]
         self.inputs, self.outputs = ports[: len(sizes.inputs)], ports[len(sizes.inputs) :]
         self.dims[:] = list(sizes.dims.values())
-        self.sizes, self.pool, self.context.pool = sizes, pool, pool.address
+        self.sizes, self.pool, self.context.pool, self.process = sizes, pool, pool.address, _process
 
 
 def preference(target: Target) -> int:
@@ -174,8 +175,7 @@ class _Runner:
         except IndexError:
             frame = self._new_frame()
         try:
-            pool = self._pool
-            if frame.sizes is not sizes or frame.pool is not pool or pool.process != _process:
+            if frame.sizes is not sizes or frame.process is not _process:
                 frame.prepare(sizes, self._own_pool())
             if len(feeds) != len(frame.inputs):
                 return None
