@@ -57,8 +57,9 @@ class Manifest:
                     "Upgrade buildtc."
                 )
             files = {path: Blob(**fields) for path, fields in record["files"].items()}
-            if any(blob.size < 0 or {"", ".", ".."} & set(path.split("/")) for path, blob in files.items()):
-                raise ValueError("a file is out of bounds")
+            for path, blob in files.items():
+                if list(map(type, blob)) != [str, int, str] or blob.size < 0 or {"", ".", ".."} & set(path.split("/")):
+                    raise ValueError(f"the entry of {path} is malformed")
             manifest = Manifest(record["mod_name"], record["targets"], record["omitted"], files)
         except (KeyError, TypeError, AttributeError, msgpack.UnpackException) as error:
             raise ValueError(error) from error

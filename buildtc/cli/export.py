@@ -8,12 +8,13 @@ from argparse import Namespace
 from functools import partial
 
 from buildtc.artifacts import archive
-from buildtc.artifacts.manifest import MANIFEST
 from buildtc.cache.atomic import write_atomically
 from buildtc.cli.build import build_command
+from buildtc.cli.session import graph_of
+from buildtc.cli.stores import OpenStore
 from buildtc.errors import UsageError
 from buildtc.runtime.artifact import Artifact
-from buildtc.workspace.labels import ALL, OUT, parse_pattern
+from buildtc.workspace.labels import ALL, parse_pattern
 from buildtc.workspace.root import Workspace
 
 
@@ -27,10 +28,11 @@ def export_command(args: Namespace) -> int:
         raise UsageError(f"{args.output} is not a plain file. Give -o a file's name, such as net.tar.")
     if not os.path.isdir(os.path.dirname(destination)):
         raise UsageError(f"the folder of {args.output} does not exist. Create it, or give -o another place.")
+    with OpenStore(workspace) as store:
+        if [rule.kind for rule in graph_of(workspace, store, [(label, False)], ()).wanted] != ["model"]:
+            raise UsageError(f"{label} is not a model. Name a model rule: `buildtc query //...` lists the rules.")
     if status := build_command(args):
         return status
-    if not os.path.isfile(workspace.path(OUT, label.path, MANIFEST)):
-        raise UsageError(f"{label} is not a model. Name a model rule: `buildtc query //...` lists the rules.")
     artifact = Artifact(str(label))
     manifest = artifact.manifest()
     write_atomically(destination, archive.write(manifest, partial(artifact.file, manifest)))
