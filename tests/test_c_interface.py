@@ -137,7 +137,7 @@ def test_two_models_with_odd_names_in_one_program(warm_project):
         ]
 
 
-@pytest.mark.parametrize("target", ["host", ARM], ids=["host", "arm"])
+@pytest.mark.parametrize("target", [pytest.param("host", marks=pytest.mark.long), ARM], ids=["host", "arm"])
 def test_run_time_dimensions_and_indices_are_checked(warm_project, tool, target):
     model = small_encoder()
     (name,) = build_in_process(warm_project, model, [target], ENCODER_DIMS)
