@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import cache
 
 from buildtc.artifacts.cpu_abi import X86_FEATURES
 from buildtc.errors import BuildtcError, suggestion
@@ -126,6 +127,7 @@ def _features(level: int) -> tuple[tuple[str, str, int, int, int], ...]:
     return X86_FEATURES[: [None, *(feature[0] for feature in X86_FEATURES)].index(_LEVELS[level][0])]
 
 
+@cache
 def _host_level() -> str:
     with open("/proc/cpuinfo", "rb") as lines:
         flags = set(next(line for line in lines if line.startswith(b"flags")).decode().split())
@@ -133,6 +135,7 @@ def _host_level() -> str:
     return f"x86-64-v{level}".removesuffix("-v1")
 
 
+@cache
 def _cache_kib(index: int) -> int | None:
     """None where a container or a hypervisor hides the caches."""
     try:
