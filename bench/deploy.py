@@ -39,7 +39,7 @@ def first_result_in_c(subject: Subject, rounds: int) -> Iterator[Row]:
     @cache
     def weights() -> Path:
         folder, source = workspace.first_build.artifact / "cpu", Path(__file__).with_name("first_result.c")
-        flags = ["-O2", "-fno-builtin", f"-I{folder}", f"-L{folder}", "-lmodel", f"-Wl,-rpath,{folder}"]
+        flags = ["-O2", f"-I{folder}", f"-L{folder}", "-lmodel", f"-Wl,-rpath,{folder}"]
         run([*PYTHON, "-m", "ziglang", "cc", source, *flags, "-o", program])
         return folder / "weights.bin"
 
