@@ -103,3 +103,16 @@ def test_the_lines_that_devices_prints_are_a_build_file(warm_project):
     warm_project.add(tiny(), listing + f'model(name = "net", src = "net.onnx", targets = ["{name}"])')
     warm_project.build()
     assert_right("//:net", tiny())
+
+
+def test_a_forked_child_is_refused_and_does_not_hang(warm_project):
+    build_in_process(warm_project, tiny(), [BUFFERS])
+    device = device_number(POCL)
+    if not (child := os.fork()):
+        try:
+            load("//:net", device=device)
+        except UnfitError as error:
+            os._exit("does not survive a fork" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0

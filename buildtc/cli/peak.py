@@ -37,7 +37,7 @@ def peak_meter(target: Target, stepper: Stepper, threads: int) -> Callable[[], f
 
 def gpu_threads(target: Target) -> int:
     """No more than the model's own kernels have, which the device has accepted."""
-    return min(_GPU_THREADS, max((at["threads"] for at in target.graph["metadata"]["launches"] if at), default=1))
+    return min(_GPU_THREADS, max(at["threads"] for at in target.graph["metadata"]["launches"] if at))
 
 
 def gpu_code(target: Target, lanes: int) -> str:

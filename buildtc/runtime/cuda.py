@@ -68,8 +68,6 @@ def _open(target: Target, request: Request) -> Runner:
 def _load_module(context: Context, target: Target, files: Mapping[str, memoryview]) -> Any:
     """From the cubin if the driver takes it, and otherwise from the PTX."""
     device, rejection = context.device, ""
-    if not files[PTX]:  # Every output is empty.
-        return None
     if CUBIN in files and cubin_runs_on(target["sm"], device.chip):
         try:
             return context.create("cuModuleLoadData", "cuModuleUnload", bytes(files[CUBIN]))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from buildtc.runtime.backend import Unfit
@@ -20,9 +22,16 @@ def bindings() -> Any:
     return pyopencl
 
 
+@cache
+def _first_user() -> int:
+    return os.getpid()
+
+
 def devices() -> list[Any]:
     """Of every platform, with GPUs first. A device's number is its place in this list."""
     cl, found = bindings(), []
+    if _first_user() != os.getpid():  # The driver's threads are gone, and a call could wait for them for ever.
+        raise Unfit("needs OpenCL, which does not survive a fork. Start the process with spawn.")
     with suppress(cl.Error):  # Having no platform, or no device on one, is an error to OpenCL.
         for platform in cl.get_platforms():
             with suppress(cl.Error):
@@ -46,10 +55,10 @@ def check_limits(device: Any, storage: Sequence[Storage], launches: Sequence[Lau
         raise Unfit(f"keeps tensors in images, which {device.name} lacks. Build it with no scope policy.")
     threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
     limits = [
-        ("work-groups of", max((launch.threads for launch in launches), default=0), threads, "max_work_group_size"),
+        ("work-groups of", max(launch.threads for launch in launches), threads, "max_work_group_size"),
         (
             "local memory of",
-            max((launch.shared_bytes for launch in launches), default=0),
+            max(launch.shared_bytes for launch in launches),
             device.local_mem_size,
             "local_memory",
         ),

@@ -92,8 +92,8 @@ def memory_plan(target: Record) -> Markup:
 
 def kernel_times(timing: Record) -> Markup:
     title = "Time per kernel"
-    if not timing.get("kernels"):
-        return panel("times", title, f"Not timed: {timing.get('skipped', 'there are no kernels.')}")
+    if "skipped" in timing:
+        return panel("times", title, f"Not timed: {timing['skipped']}")
     kernels, peak = timing["kernels"], timing["peak_gflops"]
     total, plot = sum(kernel["ms"] for kernel in kernels), _Plot(110, len(kernels), max(k["ms"] for k in kernels))
     plot.x_axis(_step_label, least=1)
