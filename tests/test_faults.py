@@ -145,7 +145,7 @@ def with_mounts(project, tool):
     """Runs a script in a mount namespace of its own, where `buildtc` is the command."""
     unshare = [tool("unshare"), "--mount", *(["--map-root-user"] if os.getuid() else []), "bash", "-ec"]
     if subprocess.run([*unshare, f"mount -t tmpfs none '{project.root}'"], capture_output=True).returncode:
-        pytest.skip("this kernel or container allows no mount namespace")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("this kernel or container allows no mount namespace")
 
     def run(script):
         function = f'buildtc() {{ "{sys.executable}" -m buildtc "$@"; }}\n'

@@ -12,6 +12,7 @@ from buildtc.kernels import ir
 from buildtc.kernels.ir import Kernel, Statement, Var
 from buildtc.toolchains.indices import Indices
 
+_MOST_UNROLLED = 8
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _TYPES = {"float32": "float", "float64": "double"}
 _TYPES |= {f"{sign}int{8 * size}": sign + name for sign in ("", "u") for size, name in _INTEGERS.items()}
@@ -59,6 +60,11 @@ def print_kernel(kernel: Kernel) -> str:
     if printer.indices.largest >= 2**31:
         printer = _Printer(kernel, "long")
     return "\n".join([*printer.lines, ""])
+
+
+def _is_innermost(body: Sequence[Statement]) -> bool:
+    blocks = (statement.body for statement in body if isinstance(statement, ir.If))
+    return not any(isinstance(statement, ir.Loop) for statement in body) and all(map(_is_innermost, blocks))
 
 
 def _lanes(count: int) -> str:
@@ -172,6 +178,9 @@ class _Printer:
                     self._block(f"if ({name} < {index(extent)})", inside)
                 case ir.Loop(name, extent, False, inside):
                     self.indices.symbols[name] = name
+                    # Left as a loop, an innermost one may be put around the work-items, and its totals in memory.
+                    if not extent.terms and extent.constant <= _MOST_UNROLLED and _is_innermost(inside):
+                        self._line("#pragma unroll")
                     self._block(f"for ({self._index_type} {name} = 0; {name} < {index(extent)}; ++{name})", inside)
                 case _:
                     raise NotImplementedError(statement)
