@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from buildtc.artifacts.dtypes import is_float, value_range
+from buildtc.artifacts.dtypes import ITEM_BYTES, is_float, value_range
 from buildtc.artifacts.expressions import Dim, Expr, Undecided, as_dim, as_expr, dot, maximum, minimum, same
 from buildtc.graph.views import is_fixed, row_major
 from buildtc.kernels import scalar
@@ -141,7 +141,8 @@ def plain(array: Array, dtype: str) -> Array:
 
 
 def _apply(step: Apply, args: list[Array]) -> Array:
-    args = [plain(arg, "int64") for arg in args]
+    narrow = ITEM_BYTES[step.dtype] == 4 and step.op != "cast"  # An array of objects holds int32s or int64s.
+    args = [plain(arg, "int32" if narrow else "int64") for arg in args]
     if all(arg.dtype != object for arg in args):
         return np.asarray(scalar.apply(_Numpy(), step.op, args, step.dtype), step.dtype)
     # Sizes fit in 32 bits, and in nothing smaller or inexact.

@@ -110,6 +110,7 @@ class _Lowering:
             check_support(function.body, function.opset, self._functions)
         body = function.body
         self._graph.require(len(inputs) <= len(body.inputs), "it has more inputs than its function")
+        self._graph.require(not node.subgraphs, "a graph as an attribute of a function is not supported")
         names = {number: body.outputs[number] for number in wanted if number < len(body.outputs)}
         inner = _Scope(function.opset, ChainMap(), function.defaults | node.attributes, scope.depth + 1)
         results = self.run(body, inputs, list(names.values()), inner)
