@@ -128,7 +128,7 @@ def table(verdicts):
         "|---|---|--:|--:|",
     ]
     for name in sorted({*OPERATORS, *(case.operator for case in node_cases())}):
-        opsets = [opset for opset in OPSETS if onnx.defs.has(name, opset)]
+        opsets = [opset for opset in OPSETS if onnx.defs.has(name, opset) and (name, opset) != ("Scan", 8)]
         if name in OPERATORS or (opsets and counts[name, PASSED]):
             support = f"from {opsets[0]}{'' if name in OPERATORS else ', as a function'}"
         else:

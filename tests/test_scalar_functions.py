@@ -19,7 +19,7 @@ FUNCTIONS = {
     "Log1p": (np.log1p, 2),
     "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 3),
     "Softplus": (lambda x: np.logaddexp(x, 0), 3),
-    "Erf": (lambda x: np.vectorize(math.erf)(x.astype(float)), 10),
+    "Erf": (lambda x: np.vectorize(math.erf)(x.astype(float)), 4),
     **{name: (getattr(np, name.lower()), 4) for name in ("Sin", "Cos", "Sinh", "Cosh", "Tanh")},
     **{f"A{name}": (getattr(np, f"arc{name}"), 4) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "Tan": (np.tan, 5),

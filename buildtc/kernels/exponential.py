@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -31,8 +32,13 @@ def _log_tail_series(n: int) -> Fraction:
 
 def _erf_series(n: int) -> Fraction:
     """Of erf(x) / x, in x**2."""
-    root = Fraction(math.isqrt(int(series.pi() * 2**256)), 2**128)
+    root = Fraction(math.isqrt(int(series.pi() * 2**480)), 2**240)
     return Fraction(2 * (-1) ** n, math.factorial(n) * (2 * n + 1)) / root
+
+
+def _erfc_decay(x: Decimal) -> Decimal:
+    """log(1 - erf(x)) / x."""
+    return (1 - x * series.summed(_erf_series)(x * x)).ln() / x
 
 
 def _ln2_parts(x: Number) -> tuple[float, float]:
@@ -105,11 +111,14 @@ def cosh(x: Number) -> Number:
 
 
 def erf(x: Number) -> Number:
-    limit = 3.9 if x.width == 32 else 5.95  # From here on it rounds to 1.
-    above, below = series.rational(_erf_series, 0, limit * limit, x.by_width(7, 15), x.by_width(6, 15), crowding=1.2)
-    size, square = abs(x), x * x
-    value = size * square.polynomial(above) / square.polynomial(below)
-    return (size > limit).then(1, value.at_most(1)).signed_as(x)
+    """As 1 - exp(x * decay), which keeps GELU's small values. Far out a rough decay will do, so the fit ends early."""
+    size = abs(x).at_most(x.by_width(4, 6))  # From here on it rounds to 1.
+    if x.width == 32:
+        decay = size.polynomial(series.rational(_erfc_decay, 0, 2.4, 9, 1)[0])
+    else:
+        above, below = series.rational(_erfc_decay, 0, 3.6, 11, 10)
+        decay = size.polynomial(above) / size.polynomial(below)
+    return abs(_moderate_expm1(size * decay)).signed_as(x)
 
 
 def _log_parts(x: Number) -> tuple[Number, Number]:

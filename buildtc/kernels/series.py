@@ -9,12 +9,13 @@ import math
 from collections.abc import Callable
 from decimal import Context, Decimal, localcontext
 from fractions import Fraction
-from functools import cache
+from functools import cache, reduce
 
 _DIGITS = 70
 _TERMS = 190  # Enough for the slowest series here: erf's at 6.
 
 Series = Callable[[int], Fraction]  # The coefficient of each power.
+Function = Callable[[Decimal], Decimal]
 
 
 @cache
@@ -38,25 +39,28 @@ def split(value: Fraction, bits: int) -> tuple[float, float]:
 
 
 def polynomial(series: Series, low: float, high: float, count: int) -> tuple[float, ...]:
-    return rational(series, low, high, count, 1)[0]
+    return rational(summed(series), low, high, count, 1)[0]
+
+
+@cache
+def summed(series: Series) -> Function:
+    context = Context(_DIGITS)
+    terms = [context.divide(term.numerator, term.denominator) for term in map(series, reversed(range(_TERMS)))]
+    return lambda x: reduce(lambda total, term: total * x + term, terms)
 
 
 @cache
 def rational(
-    series: Series, low: float, high: float, above: int, below: int, crowding: float = 1
+    function: Function, low: float, high: float, above: int, below: int
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The coefficients of a numerator and a denominator, whose quotient meets the series at Chebyshev's nodes.
-    `crowding` over 1 moves them towards `low`."""
+    """The coefficients of a numerator and a denominator, whose quotient meets the function at Chebyshev's nodes."""
     count = above + below - 1
     with localcontext(Context(_DIGITS)):
-        terms = [Decimal(term.numerator) / term.denominator for term in map(series, range(_TERMS))]
         rows = []
         for number in range(count):
-            share = round(math.sin(math.pi * (number + 0.5) / count / 2) ** (2 * crowding), 7)
-            node, value = Decimal(low + (high - low) * share), Decimal(0)
-            for term in reversed(terms):
-                value = value * node + term
-            powers = [Decimal(1), *(node**power for power in range(1, count))]
+            share = round(math.sin(math.pi * (number + 0.5) / count / 2) ** 2, 7)
+            node = Decimal(low + (high - low) * share)
+            value, powers = function(node), [Decimal(1), *(node**power for power in range(1, count))]
             rows.append([*powers[:above], *(-value * power for power in powers[1:below]), value])
         solution = _solve(rows)
     return solution[:above], (1.0, *solution[above:])
