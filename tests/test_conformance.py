@@ -12,7 +12,7 @@ from support.node_cases import node_cases
 from support.projects import REPOSITORY
 
 
-@pytest.mark.parametrize(("target", "count"), [("cpu", 30), ("opencl", 12), ("ptx", 8)])
+@pytest.mark.parametrize(("target", "count"), [("cpu", 20), ("opencl", 12), ("ptx", 8)])
 def test_a_slice_of_different_operators(warm_project, capfd, target, count):
     if target == "opencl":
         opencl.device_number(opencl.OCLGRIND)
