@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import builds, report, runs, scale, watching
+from bench import builds, report, runs, scale, sizes, watching
 from bench.processes import Failure
 from bench.rounds import OURS
 from bench.subject import prepare
@@ -25,10 +25,12 @@ BENCHMARKS = {
     "watch": (watching.weights_saved, 3),
     "layer": (watching.layer_saved, 3),
     "many": (scale.many_models, 20),
+    "dims": (sizes.run_time_dimensions, 20),
+    "nodes": (sizes.many_nodes, 2),
     "large": (scale.many_weights, 2),
 }
-# These make their own models, so they run once, and only when asked for.
-ON_REQUEST = ("many", "large")
+# These make their own models or need more options, so they run once, and only when asked for.
+ON_REQUEST = ("many", "large", "dims", "nodes")
 
 
 def benchmark_names(text: str) -> list[str]:
@@ -59,6 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=count, metavar="N", help="turns for each contestant (default: 3 to 30, by row)")
     add("--json", type=Path, metavar="FILE", help="also write every sample to this file")
     add("--dim", type=dimension, action="append", default=[], metavar="NAME=SIZE", help="bind a dimension")
+    add("--up-to", type=dimension, action="append", default=[], metavar="NAME=MOST", help="for the dims row")
     add("--cpu", help="what buildtc, IREE and TVM compile for (ONNX Runtime and OpenVINO use the host)")
     return parser.parse_args()
 
@@ -75,7 +78,7 @@ def main() -> int:
         print(f"\n{path}", flush=True)
         with tempfile.TemporaryDirectory(prefix="buildtc-bench-") as scratch:
             try:
-                subject = prepare(path, dict(args.dim), args.cpu, Path(scratch))
+                subject = prepare(path, dict(args.dim), args.cpu, Path(scratch), dict(args.up_to))
             except Failure as failure:
                 print(f"{path}: {failure}", file=sys.stderr)
                 status = 1
@@ -87,6 +90,8 @@ def main() -> int:
                     records.append({"model": str(path), **report.record(row)})
                     if OURS in row.results.failures:
                         status = 1
+    if len(args.models) > 1:
+        print(f"\n{report.summary(records)}")
     if args.json:
         args.json.write_text(json.dumps({"setting": setting, "rows": records}, indent=1) + "\n")
     return status

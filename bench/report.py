@@ -2,10 +2,11 @@
 
 import os
 import platform
+from collections import defaultdict
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 
 from bench.rounds import OURS, Results
@@ -81,6 +82,18 @@ def record(row: Row) -> dict[str, Any]:
         "samples": row.results.samples,
         "failures": row.results.failures,
     }
+
+
+def summary(records: list[dict[str, Any]]) -> str:
+    """For each row, the geometric mean and the range of its ratios to the best peer, over the models."""
+    ratios = defaultdict(list)
+    for entry in records:
+        if entry["ratios"]:
+            ratios[entry["row"]].append(entry["ratios"][min(entry["ratios"], key=entry["medians"].get)])
+    return "\n".join(
+        f"{title}: geometric mean {geometric_mean(each):.2f}, from {min(each):.2f} to {max(each):.2f}, {len(each)} models"
+        for title, each in ratios.items()
+    )
 
 
 def setting(cpu: str | None) -> dict[str, str]:

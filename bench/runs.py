@@ -21,7 +21,7 @@ REFERENCE = "ONNX Runtime"
 THREADS = ((1, "1 thread"), (2, "2 threads"))
 
 
-def _command(mode: str, subject: Subject, workspace: Workspace, engine: str) -> Command:
+def engine_command(mode: str, subject: Subject, workspace: Workspace, engine: str) -> Command:
     model = workspace.first_build.artifact if engine == OURS else subject.model
     return [*PYTHON, Path(__file__).with_name("engine.py"), mode, engine, model, subject.feeds]
 
@@ -56,7 +56,7 @@ class Server:
                 self._process.kill()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        command: Command = [*self._command(), str(self._threads), self._outputs]
+        command: Command = [*self.engine_command(), str(self._threads), self._outputs]
         pipe = subprocess.PIPE
         with self._log.open("wb") as log:
             return subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=log, env=ENVIRONMENT)
@@ -75,7 +75,7 @@ def serve(
     subject: Subject, workspace: Workspace, engines: Iterable[str], threads: int, rounds: int
 ) -> tuple[Results[float], dict[str, Server]]:
     """The seconds of one call, and the servers, which have ended but still have their outputs."""
-    command = partial(_command, "serve", subject, workspace)
+    command = partial(engine_command, "serve", subject, workspace)
     servers = {name: Server(partial(command, name), threads, subject.new_folder()) for name in engines}
     with ExitStack() as stack:
         turns = {name: stack.enter_context(closing(server)).burst for name, server in servers.items()}
@@ -98,7 +98,7 @@ def first_result(subject: Subject, rounds: int) -> Iterator[Row]:
     workspace = Workspace(subject)
 
     def turn(engine: str) -> tuple[float, float]:
-        *_, seconds, added_bytes = run(_command("first", subject, workspace, engine)).stdout.split()
+        *_, seconds, added_bytes = run(engine_command("first", subject, workspace, engine)).stdout.split()
         return float(seconds), float(added_bytes)
 
     results = interleave({name: partial(turn, name) for name in (OURS, REFERENCE)}, rounds, warm_up=1)

@@ -26,12 +26,17 @@ class Subject:
     feeds: Path  # a pickled dict of arrays
     cpu: str | None  # None for the host
     scratch: Path
+    original: Path  # as it was given, with its dimensions open
+    dims: Mapping[str, int]
+    bounds: Mapping[str, int]
 
     def new_folder(self) -> Path:
         return Path(mkdtemp(dir=self.scratch))
 
 
-def prepare(path: Path, dims: Mapping[str, int], cpu: str | None, scratch: Path) -> Subject:
+def prepare(
+    path: Path, dims: Mapping[str, int], cpu: str | None, scratch: Path, bounds: Mapping[str, int] | None = None
+) -> Subject:
     try:
         model = onnx.load(path)
     except (OSError, DecodeError, onnx.checker.ValidationError) as error:
@@ -45,7 +50,7 @@ def prepare(path: Path, dims: Mapping[str, int], cpu: str | None, scratch: Path)
     random = np.random.default_rng(0)
     weights = {tensor.name for tensor in graph.initializer}
     feeds = {value.name: _feed(value, random) for value in graph.input if value.name not in weights}
-    subject = Subject(scratch / "model.onnx", scratch / "feeds.pickle", cpu, scratch)
+    subject = Subject(scratch / "model.onnx", scratch / "feeds.pickle", cpu, scratch, path, dims, bounds or {})
     onnx.save(model, subject.model)
     subject.feeds.write_bytes(pickle.dumps(feeds))
     return subject
