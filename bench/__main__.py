@@ -7,16 +7,20 @@ import argparse
 import json
 import sys
 import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
-from bench import builds, report, runs, scale, sizes, watching
+from bench import builds, deploy, report, runs, scale, sizes, watching
 from bench.processes import Failure
 from bench.rounds import OURS
-from bench.subject import prepare
+from bench.subject import Subject, prepare
 from bench.workspace import compile_bytecode
 
+Benchmarks = Mapping[str, tuple[Callable[[Subject, int], Iterator[report.Row]], int]]
+
 # Each benchmark, and its default number of rounds: few where a peer takes seconds.
-BENCHMARKS = {
+BENCHMARKS: Benchmarks = {
     "cold": (builds.cold, 3),
     "noop": (builds.nothing_changed, 30),
     "weights": (builds.weights_changed, 3),
@@ -24,6 +28,8 @@ BENCHMARKS = {
     "load": (runs.first_result, 10),
     "watch": (watching.weights_saved, 3),
     "layer": (watching.layer_saved, 3),
+    "call": (deploy.one_call, 30),
+    "c": (deploy.first_result_in_c, 30),
     "many": (scale.many_models, 20),
     "dims": (sizes.run_time_dimensions, 20),
     "nodes": (sizes.many_nodes, 2),
@@ -33,10 +39,10 @@ BENCHMARKS = {
 ON_REQUEST = ("many", "large", "dims", "nodes")
 
 
-def benchmark_names(text: str) -> list[str]:
+def benchmark_names(benchmarks: Benchmarks, text: str) -> list[str]:
     names = text.split(",")
-    if not set(names) <= set(BENCHMARKS):
-        raise argparse.ArgumentTypeError(f"choose from {','.join(BENCHMARKS)}")
+    if not set(names) <= set(benchmarks):
+        raise argparse.ArgumentTypeError(f"choose from {','.join(benchmarks)}")
     return names
 
 
@@ -53,11 +59,11 @@ def dimension(text: str) -> tuple[str, int]:
     return name, count(size)
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(benchmarks: Benchmarks) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    add, usual = parser.add_argument, [name for name in BENCHMARKS if name not in ON_REQUEST]
+    add, usual = parser.add_argument, [name for name in benchmarks if name not in ON_REQUEST]
     add("models", nargs="+", type=Path, metavar="MODEL.onnx")
-    add("--only", type=benchmark_names, default=usual, help=f"some of {','.join(BENCHMARKS)}")
+    add("--only", type=partial(benchmark_names, benchmarks), default=usual, help=f"some of {','.join(benchmarks)}")
     add("--rounds", type=count, metavar="N", help="turns for each contestant (default: 3 to 30, by row)")
     add("--json", type=Path, metavar="FILE", help="also write every sample to this file")
     add("--dim", type=dimension, action="append", default=[], metavar="NAME=SIZE", help="bind a dimension")
@@ -66,8 +72,8 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main() -> int:
-    args = parse_arguments()
+def main(benchmarks: Benchmarks) -> int:
+    args = parse_arguments(benchmarks)
     setting = report.setting(args.cpu)
     print(", ".join(f"{key}: {value}" for key, value in setting.items()), flush=True)
     compile_bytecode()
@@ -84,7 +90,7 @@ def main() -> int:
                 status = 1
                 continue
             for name in (name for name in args.only if name not in ON_REQUEST or path == args.models[0]):
-                benchmark, default_rounds = BENCHMARKS[name]
+                benchmark, default_rounds = benchmarks[name]
                 for row in benchmark(subject, args.rounds or default_rounds):
                     print(report.render(row), flush=True)
                     records.append({"model": str(path), **report.record(row)})
@@ -98,4 +104,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(BENCHMARKS))

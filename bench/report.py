@@ -11,7 +11,7 @@ from typing import Any
 
 from bench.rounds import OURS, Results
 
-PACKAGES = ("buildtc", "iree-base-compiler", "apache-tvm", "onnxruntime", "openvino")
+PACKAGES = ("buildtc", "iree-base-compiler", "apache-tvm", "onnxruntime", "openvino", "tinygrad")
 DISPLAY_UNITS = {"seconds": ("ms", 1e3), "bytes": ("MB", 1e-6)}
 
 
@@ -91,7 +91,7 @@ def summary(records: list[dict[str, Any]]) -> str:
         if entry["ratios"]:
             ratios[entry["row"]].append(entry["ratios"][min(entry["ratios"], key=entry["medians"].get)])
     return "\n".join(
-        f"{title}: geometric mean {geometric_mean(each):.2f}, from {min(each):.2f} to {max(each):.2f}, {len(each)} models"
+        f"{title}: geometric mean {geometric_mean(each):.2f}, from {min(each):.2f} to {max(each):.2f}"
         for title, each in ratios.items()
     )
 

@@ -8,9 +8,8 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from bench.engine import ENGINES, Arrays
+from bench.gpu.measures import relative_error
 from bench.processes import ENVIRONMENT, PYTHON, Command, exited, run
 from bench.report import Row, Target
 from bench.rounds import OURS, Results, interleave
@@ -56,19 +55,10 @@ class Server:
                 self._process.kill()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        command: Command = [*self.engine_command(), str(self._threads), self._outputs]
+        command: Command = [*self._command(), str(self._threads), self._outputs]
         pipe = subprocess.PIPE
         with self._log.open("wb") as log:
             return subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=log, env=ENVIRONMENT)
-
-
-def _relative_error(outputs: Arrays, reference: Arrays) -> float:
-    """The L2 norm of the error over that of the reference, for the worst output."""
-    errors = []
-    for name, array in reference.items():
-        expected = array.astype(np.float64)
-        errors.append(np.linalg.norm(outputs[name] - expected) / (np.linalg.norm(expected) or 1))
-    return float(np.max(errors))
 
 
 def serve(
@@ -87,7 +77,7 @@ def inference(subject: Subject, rounds: int) -> Iterator[Row]:
     for threads, label in THREADS:
         results, servers = serve(subject, workspace, ENGINES, threads, rounds)
         errors = {
-            name: _relative_error(servers[name].outputs(), servers[REFERENCE].outputs())
+            name: relative_error(servers[name].outputs(), servers[REFERENCE].outputs())
             for name in results.samples
             if name != REFERENCE and REFERENCE in results.samples
         }

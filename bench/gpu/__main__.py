@@ -2,10 +2,8 @@
 
 import sys
 
-from bench import __main__ as command
+from bench.__main__ import main
 from bench.gpu import rows
 
 if __name__ == "__main__":
-    command.BENCHMARKS.clear()
-    command.BENCHMARKS.update(ptx=(rows.cold_ptx, 3), opencl=(rows.inference, 10), clbin=(rows.first_result, 3))
-    sys.exit(command.main())
+    sys.exit(main({"ptx": (rows.cold_ptx, 3), "opencl": (rows.inference, 10), "clbin": (rows.first_result, 3)}))
