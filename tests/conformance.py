@@ -24,7 +24,7 @@ from buildtc.graph.operators import OPERATORS
 from buildtc.graph.support import OPSETS
 from buildtc.runtime import load
 
-PASSED, REFUSED, DISPUTED, WRONG, CRASHED = VERDICTS = ("passed", "refused", "disputed", "wrong", "crashed")
+PASSED, REFUSED, WRONG, CRASHED = VERDICTS = ("passed", "refused", "wrong", "crashed")
 MANUAL, HEADING = REPOSITORY / "docs/operators.md", "## Conformance\n"
 
 
@@ -59,8 +59,6 @@ def judge(project, case, target):
     except Exception:
         return CRASHED, traceback.format_exc(limit=-3)
     difference = _difference(case, outputs, case.expected)
-    if difference and case.exact and not _difference(case, outputs, case.exact):
-        return DISPUTED, f"right by the exact answer, but not by the test's own. {difference}"
     return WRONG if difference else PASSED, difference
 
 

@@ -19,7 +19,7 @@ def test_a_slice_of_different_operators(warm_project, capfd, target, count):
     choose = random.Random(target)
     by_operator = {case.operator: case for case in choose.sample(node_cases(), len(node_cases()))}
     complete = re.findall(r"`(\w+)` \| from .* \| 0 \|", MANUAL.read_text())
-    for name in choose.sample(sorted(set(complete) & set(by_operator) - {"DFT"}), count):
+    for name in choose.sample(sorted(set(complete) & set(by_operator)), count):
         assert judge(warm_project, by_operator[name], target) == (PASSED, ""), by_operator[name].name
     assert judge(warm_project, by_operator["NonZero"], target)[0] == REFUSED
     assert not capfd.readouterr().err

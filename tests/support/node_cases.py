@@ -21,7 +21,6 @@ class Case(NamedTuple):
     expected: dict
     rtol: float
     atol: float
-    exact: dict | None  # Where `expected` is further from the true answer than the tolerance.
 
 
 @cache
@@ -50,11 +49,4 @@ def _case(test, operator):
     for port in model.graph.input:
         if port.name in feeds:
             port.type.CopyFrom(helper.make_tensor_type_proto(port.type.tensor_type.elem_type, feeds[port.name].shape))
-    exact = _exact_inverse_transform(feeds) if test.name in ("test_dft_inverse", "test_dft_inverse_opset19") else None
-    return Case(test.name, operator, model, feeds, expected, test.rtol, test.atol, exact)
-
-
-def _exact_inverse_transform(feeds):
-    """The tests' own answer has 1.9e-7 of rounding noise where this is 0, and they allow 1e-7."""
-    result = np.fft.ifft(feeds["x"].astype(np.float64) @ [1, 1j], axis=1)
-    return {"y": np.stack([result.real, result.imag], -1).astype(np.float32)}
+    return Case(test.name, operator, model, feeds, expected, test.rtol, test.atol)

@@ -215,7 +215,7 @@ def fourier(c):
     )
     return [
         c.DFT(real, np.int64(c.choose.randint(2, 20)), **c.options(onesided=[0, 1])),
-        c.DFT(full, axis=2, **c.options(inverse=[0, 1])),
+        c.DFT(full, axis=2),
         c.STFT(c.data(2, c.size(12, 40), 1), np.int64(3), c.weight(12), **c.options(onesided=[0, 1])),
     ]
 
