@@ -1,6 +1,7 @@
 """Finding, checking and running an artifact."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -12,10 +13,12 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import pytest
+from onnx import TensorProto
 from support.nets import Net, small_mobilenet, tiny
 from support.reference import assert_right, build_in_process, random_feeds
 
 from buildtc.runtime import ArtifactError, UsageError, load
+from buildtc.runtime import cpu as cpu_runner
 from buildtc.runtime.cores import usable_cores
 
 X = np.ones((2, 5), np.float32)
@@ -249,3 +252,41 @@ def test_default_threads_are_the_physical_cores_within_the_quota(project, monkey
     for path, content in files.items():
         project.write(path, content)
     assert usable_cores(f"{project.root}/") == cores
+
+
+def test_a_python_with_no_memfd_create_or_another_layout_of_arrays(built, monkeypatch):
+    expected = load("//:net").run({"x": X})["y"]
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr(sys.implementation, "name", "other")
+    monkeypatch.setattr(cpu_runner, "_DATA", cpu_runner._data_pointers())
+    assert cpu_runner._DATA is None
+    np.testing.assert_array_equal(load("//:net").run({"x": X})["y"], expected)
+
+
+class Exported:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("size", ["3", "up_to(4)"])
+def test_other_kinds_of_array_and_bools_that_are_not_1(warm_project, size):
+    net = Net()
+    model = net.model(net.Cast(net.input("n", dtype=TensorProto.BOOL), to=TensorProto.FLOAT, output="y"))
+    warm_project.add(model, f'model(name = "net", src = "net.onnx", dims = {{"n": {size}}})')
+    warm_project.build()
+    mask = np.uint8([255, 0, 2]).view(bool)
+    with load("//:net") as loaded:
+        for value in (mask, mask.tolist(), Exported(mask), np.ma.array(mask), mask.view(np.recarray)):
+            assert loaded.run({"x": value})["y"].tolist() == [1, 0, 1]
+        with pytest.raises(UsageError, match="not an array"):
+            loaded.run({"x": [[True], []]})
+
+
+def test_what_is_not_an_artifact_and_what_a_model_is_not(built):
+    for source, message in ((None, "names no"), ("", "names no"), ("a\0", "names no"), ("net.onnx", "buildtc init")):
+        with pytest.raises(UsageError, match=message):
+            load(source)
+    with pytest.raises(ArtifactError, match="the folder above"):
+        load("buildtc-out/net/host")
+    with pytest.raises(UsageError, match="in each process"):
+        pickle.dumps(load("//:net"))

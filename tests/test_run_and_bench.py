@@ -1,6 +1,7 @@
 """`buildtc run` and `buildtc bench`, and finding the first wrong kernel, on every back end."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -42,6 +43,11 @@ def test_run_builds_first_and_writes_or_summarises(warm_project):
         summary = json.loads(result.stdout)["outputs"]["y"]
         assert (summary["max"], summary["argmax"]) == (pytest.approx(expected["y"].max()), expected["y"].argmax())
     assert "float32[2, 3]" in call("run", "buildtc-out/net", "-i", "x.npy")
+    reader, writer = os.pipe()
+    with open(reader, "rb"):
+        with open(writer, "wb") as pipe:
+            pipe.write(Path("x.npy").read_bytes())
+        assert "float32[2, 3]" in call("run", ":net", "-i", f"x=/dev/fd/{reader}")
     np.save("nan.npy", X * np.nan)
     assert record("run", ":net", "-i", "nan.npy")["outputs"]["y"]["not_finite"] == 6
     np.save("double.npy", X.astype(np.float64))
@@ -93,6 +99,8 @@ def test_dimensions_are_chosen_or_follow_the_inputs(warm_project):
     ):
         with pytest.raises(UsageError, match=problem):
             call("bench", ":net", *words)
+    with pytest.raises(UsageError, match=r"is missing.*int64\[2, length\]"):
+        call("run", ":net", "--dim", "batch=2")
     np.savez("ids.npz", ids=np.full((2, 5), 50))
     with pytest.raises(UsageError, match="an index is out of range"):
         call("run", ":net", "-i", "ids.npz", "--random")

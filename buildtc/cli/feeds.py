@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from buildtc.artifacts.expressions import from_plain
 from buildtc.cli.subject import Target
-from buildtc.cli.text import tensor_type
+from buildtc.cli.text import printable, tensor_type
 from buildtc.errors import UsageError, suggestion
 from buildtc.runtime.feeds import Arrays, seeded_feeds
 
@@ -33,9 +34,11 @@ def feeds_for(target: Target, files: Sequence[str], sizes: Sequence[str], fill: 
         if info.name not in given
     ]
     if missing and not fill:
-        name, shape, dtype = missing[0]
+        name, _, dtype = missing[0]
+        names = dict(zip(bounds, (each["name"] for each in ours["dimensions"]), strict=True))
+        shape = [(names | dims).get(size, size) for size in map(repr, shapes[name])]
         raise UsageError(
-            f"input {name!r} is missing. Give --input NAME=FILE.npy with a {tensor_type(dtype, shape)}, "
+            f"input {name!r} is missing. Give --input NAME=FILE.npy with a {printable(tensor_type(dtype, shape))}, "
             "or --random for seeded noise."
         )
     return given | seeded_feeds(missing)
@@ -105,7 +108,7 @@ def _read(path: str) -> Any:
     """An array, or a dict of them."""
     try:
         with open(path, "rb") as file:
-            content = np.load(file, allow_pickle=False)
+            content = np.load(file if file.seekable() else io.BytesIO(file.read()), allow_pickle=False)
             return content if isinstance(content, np.ndarray) else {key: np.asarray(content[key]) for key in content}
     except OSError as error:
         raise UsageError(f"--input {path}: {error.strerror or error}. Give the path of an .npy file.") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import cast
 
 import numpy as np
 
+from buildtc.artifacts.memory_file import memory_file
 from buildtc.cli.subject import Target
 from buildtc.kernels import ir
 from buildtc.runtime.steps import DeviceStepper, Stepper
@@ -81,7 +81,7 @@ def _cpu_kernel() -> tuple[Callable[..., None], int, int]:
     host = resolve_cpu({"cpu": "host", "triple": None})
     lanes, count = host["machine"]["lanes"], host["machine"]["registers"] - _SPARE_REGISTERS
     source = cpu_printer.print_kernel(chains(lanes, count, 0)).replace("define hidden", "define")
-    with open(os.memfd_create(KERNEL), "wb") as file:
+    with open(memory_file(KERNEL), "wb") as file:
         codegen = host["codegen"]
         file.write(linker.link_library([llvm.compile_object(source, codegen["triple"], codegen["features"])]))
         file.flush()

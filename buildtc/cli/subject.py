@@ -17,7 +17,7 @@ from buildtc.artifacts.manifest import GRAPH, METADATA
 from buildtc.cli.outcome import Outcome
 from buildtc.cli.session import Session, graph_of
 from buildtc.cli.stores import OpenStore, tidy
-from buildtc.errors import ArtifactError, UsageError, suggestion
+from buildtc.errors import ArtifactError, UsageError
 from buildtc.rules import history
 from buildtc.runtime import Model, load
 from buildtc.runtime.artifact import Artifact
@@ -56,10 +56,7 @@ class Subject:
         self.digest = f"sha256:{sha256(self.manifest.encode())}"
         present = [target["name"] for target in self.manifest.targets]
         for name in args.target:
-            if name in self.manifest.omitted:
-                raise ArtifactError(f"{self.name}: target {name!r} was left out by --target. Build again without it.")
-            if name not in present:
-                raise UsageError(f"{self.name} has no target {name!r}. {suggestion(name, present, 'targets')}")
+            self._artifact.check_target(self.manifest, name)
         self.target_names = [name for name in present if name in (args.target or present)]
 
     def target(self, name: str) -> Target:
@@ -110,9 +107,5 @@ class Subject:
 
 def _is_label(text: str) -> bool:
     if text.startswith("sha256:") or (os.path.lexists(text) and not text.startswith(("//", ":"))):
-        if text.endswith(".onnx"):
-            raise UsageError(
-                f"{text} is a model, and not yet an artifact. Run `buildtc init {text}`, and give the label."
-            )
         return False
     return text.startswith(("//", ":")) or (bool(find_root(os.getcwd())) and (":" in text or text.isidentifier()))

@@ -9,7 +9,7 @@ import re
 from buildtc.artifacts import archive
 from buildtc.artifacts.blobs import Blob, blob_path, map_file, sha256, touch
 from buildtc.artifacts.manifest import MANIFEST, Manifest
-from buildtc.errors import ArtifactError, UsageError
+from buildtc.errors import ArtifactError, UsageError, suggestion
 from buildtc.workspace.labels import OUT, parse_label
 from buildtc.workspace.root import Workspace, default_cache, find_root
 
@@ -20,7 +20,9 @@ class Artifact:
     """One version of an artifact. A link is followed once, so a rebuild cannot mix two versions."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(source)
+        self.name = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
+        if not self.name or "\0" in self.name:
+            raise UsageError(f"{source!r:.80} names no artifact. Give a label, a folder, an archive or a digest.")
         self._digest = self._folder = self._link = ""
         self._members: dict[Blob, memoryview] | None = None  # Of an archive.
         if isinstance(source, str) and source.startswith(_DIGEST_PREFIX):
@@ -37,6 +39,8 @@ class Artifact:
             self._link, self._fix = workspace.path(OUT, label.path), f"Run `buildtc build {label}`."
         elif os.path.isfile(source):
             self._fix = "Write it again with `buildtc export`, or copy it again."
+        elif os.path.isfile(os.path.join(source, os.pardir, MANIFEST)):
+            self._fix = "Give the folder above it, which holds all the targets."
         self._folder = os.path.realpath(self._link)
 
     @property
@@ -50,7 +54,16 @@ class Artifact:
                 return self._open_archive()
             return self._decode(map_file(self._path(MANIFEST, self._digest)))
         except OSError as error:
-            raise ArtifactError(f"{self.name}: no artifact: {error.filename}: {error.strerror}. {self._fix}") from None
+            absent = self._link == self.name and not os.path.exists(self.name)
+            cause = error.strerror if absent or not error.filename else f"{error.filename}: {error.strerror}"
+            raise ArtifactError(f"{self.name}: no artifact: {cause}. {self._fix}") from None
+
+    def check_target(self, manifest: Manifest, name: str) -> None:
+        names = [target["name"] for target in manifest.targets]
+        if name in manifest.omitted:
+            raise ArtifactError(f"{self.name}: target {name!r} was left out by --target. Build again without it.")
+        if name not in names:
+            raise UsageError(f"{self.name} has no target {name!r}. {suggestion(str(name), names, 'targets')}")
 
     def files(self, manifest: Manifest, target: str) -> dict[str, memoryview]:
         """Every file of a target, by name, mapped into memory."""
@@ -84,6 +97,11 @@ class Artifact:
                 whole = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED, mmap.PROT_READ))
             content = archive.manifest_bytes(whole)
         except ValueError:
+            if self.name.endswith(".onnx"):
+                raise UsageError(
+                    f"{self.name} is a model, and not yet an artifact. "
+                    f"Run `buildtc init {self.name}`, build it, and give the label."
+                ) from None
             raise ArtifactError(
                 f"{self.name}: no artifact: this file is not an archive from `buildtc export`, or it is damaged. "
                 "Give such an archive, not compressed, or an artifact's folder, or a label."

@@ -62,11 +62,19 @@ def check_input(info: TensorInfo, dtype: Any, shape: tuple[int, ...]) -> None:
         )
 
 
+def as_array(name: str, value: Any) -> NDArray[Any]:
+    """The input with this name, unchecked."""
+    try:
+        only_dlpack = not hasattr(value, "__array__") and hasattr(value, "__dlpack__")
+        return np.from_dlpack(value) if only_dlpack else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise UsageError(f"input {name!r} is not an array in host memory ({error}). Pass a numpy array.") from None
+
+
 def host_array(info: TensorInfo, value: Any) -> NDArray[Any]:
     """A checked input, contiguous and aligned."""
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UsageError(f"input {info.name!r} is not an array in host memory ({error}). Pass a numpy array.") from None
+    array = as_array(info.name, value)
     check_input(info, array.dtype, array.shape)
+    if info.dtype == "bool":  # To numpy any byte but 0 is true, and Pillow's masks have 255. Kernels take only 1.
+        return array.view(np.uint8).astype(bool, order="C")
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-from _ctypes import dlclose
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,20 +18,32 @@ import numpy as np
 from numpy import empty, ndarray
 from numpy.typing import NDArray
 
-from buildtc.artifacts.blobs import checksum
-from buildtc.artifacts.cpu_abi import STATUS_BAD_INDEX, X86_FEATURES
+from buildtc.artifacts.cpu_abi import STATUS_BAD_INDEX
 from buildtc.artifacts.manifest import GRAPH, METADATA, WEIGHTS, library_name
 from buildtc.errors import BuildtcError
 from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array, when_dropped
+from buildtc.runtime.cpu_library import Library
 from buildtc.runtime.metadata import parse_metadata
 from buildtc.runtime.signature import Signature, Sizes
 
 _HUGE_PAGE = 2 << 20
 
-# `_DATA[id(array) >> 3]` is PyArray_DATA(array): the first field after the object's header, which numpy's C ABI fixes.
-# It is twenty times quicker than `array.ctypes.data`, which would be most of a small model's run.
-_DATA = memoryview((ctypes.c_char * (1 << 60)).from_address(object.__basicsize__)).cast("B").cast("Q")
 
+def _data_pointers() -> memoryview | None:
+    """A view of all memory in which item `id(array) >> 3` is PyArray_DATA(array), the first field after the object's
+    header. It is twenty times quicker than `array.ctypes.data`, which would be most of a small model's run.
+
+    None unless this interpreter and this numpy are seen to lay arrays out so.
+    """
+    size, whole = 1 << 60, empty(2)
+    samples = whole, whole[1:]
+    if sys.implementation.name != "cpython" or any(id(array) % 8 or id(array) >= size for array in samples):
+        return None
+    words = memoryview((ctypes.c_char * size).from_address(object.__basicsize__)).cast("B").cast("Q")
+    return words if all(words[id(array) >> 3] == array.ctypes.data for array in samples) else None
+
+
+_DATA = _data_pointers()
 _process = os.getpid()
 
 
@@ -54,47 +66,14 @@ class _Context(ctypes.Structure):
     )
 
 
-class _Library:
-    """Checked bytes, loaded from memory: no later change to the file can reach this code."""
-
-    def __init__(self, content: memoryview, mod_name: str) -> None:
-        self._mod_name = mod_name
-        # dlopen knows a library by its path, and descriptors are reused. So the path spells the checksum too,
-        # in separators that all mean the same.
-        bits = f"{int(checksum(content), 16):b}".translate({ord("0"): "/", ord("1"): "./"})
-        with open(os.memfd_create(f"lib{mod_name}.so"), "wb") as file:
-            file.write(content)
-            file.flush()
-            try:
-                self._handle = ctypes.CDLL(f"/proc/self/fd/{bits}{file.fileno()}")
-            except OSError as error:
-                cause = str(error).partition(": ")[2]
-                raise Unfit(f"does not load: {cause}. It needs Linux with /proc mounted.") from None
-        when_dropped(self, dlclose, self._handle._handle)
-
-    def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
-        """With no `parameters` it takes ctypes values, which is quicker than having them converted."""
-        function = self._handle[f"{self._mod_name}_{name}"]
-        function.restype = result
-        if parameters:
-            function.argtypes = parameters
-        return function
-
-    def missing(self, features: Sequence[str]) -> list[str]:
-        """Those that this CPU lacks. The library asks the CPU itself, in code that any can run."""
-        found = self.function("cpu_features", ctypes.c_uint64)()
-        present = {feature[0] for bit, feature in enumerate(X86_FEATURES) if found >> bit & 1}
-        return [feature for feature in features if feature not in present]
-
-
 class _Pool:
-    def __init__(self, library: _Library, threads: int) -> None:
+    def __init__(self, library: Library, threads: int) -> None:
         self.process = _process
         self.address = library.function("create_pool", ctypes.c_void_p, ctypes.c_int32)(threads)
         when_dropped(self, _destroy_pool, library, self.address, self.process)
 
 
-def _destroy_pool(library: _Library, address: int | None, process: int) -> None:
+def _destroy_pool(library: Library, address: int | None, process: int) -> None:
     if os.getpid() == process:  # A forked child has none of the threads to wait for.
         library.function("destroy_pool", None, ctypes.c_void_p)(address)
 
@@ -138,7 +117,7 @@ def open_target(target: Target, request: Request) -> Runner:
     if target["triple"].partition("-")[0] != os.uname().machine:
         raise Unfit(f"is for {target['triple']}, and this machine is {os.uname().machine}.")
     files = request.files()
-    library = _Library(files[library_name(request.mod_name)], request.mod_name)
+    library = Library(files[library_name(request.mod_name)], request.mod_name)
     if missing := library.missing(target["features"]):
         raise Unfit(
             f"needs {', '.join(missing)}, which this CPU lacks. "
@@ -148,10 +127,12 @@ def open_target(target: Target, request: Request) -> Runner:
 
 
 class _Runner:
-    def __init__(self, library: _Library, files: Mapping[str, memoryview], threads: int) -> None:
+    def __init__(self, library: Library, files: Mapping[str, memoryview], threads: int) -> None:
         self.metadata = parse_metadata(files[METADATA])
         self._signature = Signature(self.metadata, files[GRAPH])
-        self._fixed, self._library, self._threads = self._signature.fixed, library, threads
+        self._library, self._threads = library, threads
+        # Bools always go through `host_array`, which makes each byte 0 or 1.
+        self._fixed = None if any(info.dtype == "bool" for info in self.metadata.inputs) else self._signature.fixed
         self._weights = np.frombuffer(files[WEIGHTS], np.uint8)
         self._run_model = library.function("run_model", ctypes.c_int32)
         self._idle: list[_Frame] = []
@@ -186,11 +167,11 @@ class _Runner:
                     return None
                 if array.dtype is not dtype and array.dtype != dtype:
                     return None
-                addresses[number] = _DATA[id(array) >> 3]
+                addresses[number] = _DATA[id(array) >> 3] if _DATA else array.ctypes.data
                 held.append(array)  # Another thread may change the dict during the run.
             for number, name, shape, dtype in frame.outputs:
                 outputs[name] = array = empty(shape, dtype)
-                addresses[number] = _DATA[id(array) >> 3]
+                addresses[number] = _DATA[id(array) >> 3] if _DATA else array.ctypes.data
             if self._run_model(*frame.arguments):
                 raise self._failure(frame.context)
             return outputs

@@ -7,10 +7,9 @@ import os
 from collections.abc import Mapping
 from functools import partial
 from numbers import Integral
-from typing import Any, Literal, cast
+from typing import Any, Literal, NoReturn, cast
 
 from buildtc.artifacts.cpu_abi import MAX_THREADS
-from buildtc.artifacts.manifest import Manifest
 from buildtc.errors import ArtifactError, UsageError, suggestion
 from buildtc.runtime.artifact import Artifact
 from buildtc.runtime.backend import Backend, Request, Runner, Shortcut, Unfit, UnfitError
@@ -63,6 +62,9 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a model cannot be copied or pickled. Call load() in each process that needs it.")
+
     def _wrong_names(self, feeds: object) -> UsageError:
         names = list(self._inputs)
         if not isinstance(feeds, Mapping):
@@ -99,7 +101,8 @@ def load(
 
 def _load(artifact: Artifact, wanted: str | None, threads: int, device: int | None) -> Model:
     manifest = artifact.manifest()
-    _check_name(artifact, manifest, wanted)
+    if wanted is not None:
+        artifact.check_target(manifest, wanted)
     reasons = []
     for kind in _KINDS:
         if targets := [t for t in manifest.targets if t["kind"] == kind and wanted in (None, t["name"])]:
@@ -112,11 +115,3 @@ def _load(artifact: Artifact, wanted: str | None, threads: int, device: int | No
                     reasons.append(f"target {target['name']!r} {reason}")
     reasons += [f"target {name!r} was left out by --target. Build again without it." for name in manifest.omitted]
     raise UnfitError("\n    ".join([f"{artifact.name} cannot run on this machine:", *reasons]))
-
-
-def _check_name(artifact: Artifact, manifest: Manifest, wanted: str | None) -> None:
-    names = [target["name"] for target in manifest.targets]
-    if wanted in manifest.omitted:
-        raise ArtifactError(f"{artifact.name}: target {wanted!r} was left out by --target. Build again without it.")
-    if wanted is not None and wanted not in names:
-        raise UsageError(f"{artifact.name} has no target {wanted!r}. {suggestion(str(wanted), names, 'targets')}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from buildtc.artifacts.expressions import Expr, from_plain
 from buildtc.errors import UsageError
+from buildtc.runtime.backend import as_array
 from buildtc.runtime.metadata import Metadata, TensorInfo
 
 _REMEMBERED = 256  # Sets of input shapes.
@@ -25,17 +26,23 @@ def dimension_bounds(ours: dict[str, Any]) -> dict[str, int]:
     return {f"d{number}": entry["bound"] for number, entry in enumerate(ours["dimensions"])}
 
 
+def _shape(name: str, value: Any) -> tuple[int, ...]:
+    """A device's array has a shape, and cannot be converted."""
+    return tuple(value.shape) if hasattr(value, "shape") else as_array(name, value).shape
+
+
 class Signature:
     def __init__(self, metadata: Metadata, graph: memoryview) -> None:
         ours = json.loads(bytes(graph))["metadata"]
         self._steps = [names for names in ours["onnx_nodes"] if names]
+        self._names = [info.name for info in metadata.inputs]
         self.bounds = dimension_bounds(ours)
         self.fixed = None if ours["dimensions"] else Sizes({}, metadata.inputs, metadata.outputs)
         self._resolve = lru_cache(_REMEMBERED)(_Rules(metadata, ours).resolve)
 
     def sizes(self, inputs: Sequence[Any]) -> Sizes:
         """The caller then checks each input against its entry."""
-        return self.fixed or self._resolve(tuple(tuple(getattr(value, "shape", ())) for value in inputs))
+        return self.fixed or self._resolve(tuple(map(_shape, self._names, inputs)))
 
     def bad_index(self, step: int) -> UsageError:
         return UsageError(f"node {self._steps[step][0]!r}: an index is out of range. Check the values of the inputs.")
