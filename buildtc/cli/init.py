@@ -69,4 +69,5 @@ def _bindings(source: str) -> list[str]:
         lines = lines_to_add(onnx_import.inputs(onnx_import.parse(map_file(source))[0]), {}, {})
     except BuildtcError as error:
         raise BuildtcError(f"{source}: {error}") from None
-    return ["    # The file leaves these sizes open. Set them to the ones that you will use.", *lines] if lines else []
+    advice = "    # The file leaves these sizes open. Set each to the one that you will use, or to up_to(N) for 1 to N."
+    return [advice, *lines] if lines else []
