@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 from support.nets import tiny
+from support.opencl import POCL, device_number
 from support.projects import ONE_MODEL
 from support.reference import onnxruntime_outputs
 
@@ -73,3 +74,11 @@ def test_nothing_to_test_is_an_error(warm_project):
     warm_project.write("BUILD", 'model_test(name = "t", model = "net.onnx")')
     assert "//:net.onnx is not a model" in warm_project.run("test", ":t", "--junit", "junit.xml").stderr
     assert ElementTree.parse(warm_project.root / "junit.xml").getroot().get("errors") == "1"
+
+
+def test_code_that_a_device_rejects_is_a_failure(warm_project):
+    device_number(POCL)
+    rules = 'opencl_target(name = "cl", options = "-Dfloat=@")\nmodel_test(name = "t", model = ":net")\n'
+    warm_project.add(tiny(), rules + 'model(name = "net", src = "net.onnx", targets = [":cl"])')
+    (test,) = verdicts(warm_project, status=1)
+    assert test["status"] == "failed" and "does not compile" in test["message"]

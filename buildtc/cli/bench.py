@@ -18,7 +18,7 @@ def bench_command(args: Namespace) -> None:
     results = [measure(subject, subject.target(name), args, args.profile) for name in subject.target_names]
     reasons = [result["skipped"] for result in results if "skipped" in result]
     if len(reasons) == len(results) or (reasons and args.target):
-        raise UnfitError("\n    ".join([f"{subject.name} cannot run on this machine:", *reasons]))
+        raise UnfitError.of(subject.name, reasons)
     if args.json:
         print(json.dumps({"artifact": subject.name, "digest": subject.digest, "targets": results}))
         return

@@ -12,6 +12,7 @@ from buildtc.cache.atomic import write_atomically
 from buildtc.cli.build import build_command
 from buildtc.cli.session import graph_of
 from buildtc.cli.stores import OpenStore
+from buildtc.cli.subject import Subject
 from buildtc.errors import UsageError
 from buildtc.runtime.artifact import Artifact
 from buildtc.workspace.labels import ALL, parse_pattern
@@ -33,6 +34,8 @@ def export_command(args: Namespace) -> int:
             raise UsageError(f"{label} is not a model. Name a model rule: `buildtc query //...` lists the rules.")
     if status := build_command(args):
         return status
+    if os.path.exists(destination):  # Only a build knows all its sources, and this one has nothing to run.
+        Subject(Namespace(**vars(args) | {"model": str(label), "trace": None})).check_destination(args.output)
     artifact = Artifact(str(label))
     manifest = artifact.manifest()
     write_atomically(destination, archive.write(manifest, partial(artifact.file, manifest)))

@@ -39,6 +39,8 @@ def _write_page(subject: Subject, targets: list[Target], record: Record, args: N
     from buildtc.cli.page.document import document
     from buildtc.cli.timing import measure
 
+    path = args.html or f"{subject.manifest.mod_name}.html"
+    subject.check_destination(path)
     timings = []
     for target in targets:
         try:
@@ -47,7 +49,6 @@ def _write_page(subject: Subject, targets: list[Target], record: Record, args: N
             if args.input or args.dim or args.threads or args.device:
                 raise
             timings.append({"skipped": f"it does not take seeded inputs: {error} Give --input or --dim."})
-    path = args.html or f"{subject.manifest.mod_name}.html"
     write_file(path, document(record, timings, subject.builds).encode(errors="backslashreplace"))
     print(f"Wrote {printable(path)}.", file=sys.stderr)
 

@@ -31,6 +31,8 @@ def run_command(args: Namespace) -> None:
     subject = Subject(args)
     with subject.load(args.target[0] if args.target else None) as model:
         files = _files(args.output, [info.name for info in model.metadata.outputs])
+        for path in files:
+            subject.check_destination(path)
         outputs = model.run(feeds_for(subject.target(model.target), args.input, args.dim, fill=args.random))
     for path, names in files.items():
         write_file(path, _npz({n: outputs[n] for n in names}) if path.endswith(".npz") else _npy(outputs[names[0]]))

@@ -24,7 +24,7 @@ from buildtc.runtime.artifact import Artifact
 from buildtc.runtime.metadata import parse_metadata
 from buildtc.runtime.signature import Signature
 from buildtc.workspace.labels import parse_pattern
-from buildtc.workspace.root import Workspace, cache_cap, find_root
+from buildtc.workspace.root import SETTINGS_FILE, Workspace, cache_cap, find_root
 
 
 class Target:
@@ -50,6 +50,7 @@ class Subject:
     def __init__(self, args: Namespace) -> None:
         self._args = args
         self.builds: dict[str, dict[str, Any]] = {}
+        self._sources: list[str] = []
         self.name: str = self._build(args.model) if _is_label(args.model) else args.model
         self._artifact = Artifact(self.name)
         self.manifest = self._artifact.manifest()
@@ -68,6 +69,14 @@ class Subject:
         if self._artifact.superseded:
             raise ArtifactError(f"{self.name} was rebuilt meanwhile. Run the command again.")
         return model
+
+    def check_destination(self, path: str) -> None:
+        """Refuses a file to write that is what the artifact was built from, or is the artifact."""
+        real, own = os.path.realpath(path), self._artifact.place
+        if real in map(os.path.realpath, self._sources):
+            raise UsageError(f"{path} is a source of {self.name}, and would be overwritten. Give another path.")
+        if own and os.path.commonpath([real, own]) == own:
+            raise UsageError(f"{path} is part of the artifact {self.name}. Give another path.")
 
     def _build(self, text: str) -> str:
         outcome, workspace = Outcome(), Workspace()
@@ -93,6 +102,8 @@ class Subject:
                 tidy(workspace, store, outcome.started_ns)
             elif omitted := outcome.outputs[str(label)].get("omitted"):
                 print(f"note: {label} lacks the targets {', '.join(omitted)}.", file=sys.stderr)
+            seen = filter(os.path.isfile, [*workspace.seen.sources, *outcome.sources])
+            self._sources = [workspace.path(SETTINGS_FILE), *seen]
             owners = (str(rule.label) for rule in graph.closure(models))
             self.builds = {owner: record for owner in owners if (record := history.recall(workspace, store, owner))}
         return str(label)

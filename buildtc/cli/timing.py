@@ -27,7 +27,7 @@ def measure(subject: Subject, target: Target, args: Namespace, profile: bool) ->
     try:
         model = subject.load(target.name)
     except UnfitError as error:
-        return {"target": target.name, "skipped": str(error).split("\n    ")[1]}
+        return {"target": target.name, "skipped": error.reasons[0]}
     with model:
         dims = dimensions_of(target, feeds)
         names = (dimension["name"] for dimension in target.graph["metadata"]["dimensions"])

@@ -10,8 +10,9 @@ from buildtc.artifacts import archive
 from buildtc.artifacts.blobs import Blob, blob_path, map_file, sha256, touch
 from buildtc.artifacts.manifest import MANIFEST, Manifest
 from buildtc.errors import ArtifactError, UsageError, suggestion
+from buildtc.runtime.backend import cache_folder
 from buildtc.workspace.labels import OUT, parse_label
-from buildtc.workspace.root import Workspace, default_cache, find_root
+from buildtc.workspace.root import Workspace
 
 _DIGEST_PREFIX = "sha256:"
 
@@ -29,7 +30,7 @@ class Artifact:
             self._digest = source.removeprefix(_DIGEST_PREFIX).lower()
             if not re.fullmatch("[0-9a-f]{64}", self._digest):
                 raise UsageError(f"{source!r} is not a digest. One has 64 hexadecimal digits after {_DIGEST_PREFIX}")
-            self._cache = Workspace().cache if find_root(os.getcwd()) else default_cache()
+            self._cache = cache_folder()
             self._fix = f"Build the model that has this digest, with the cache at {self._cache}."
             return
         self._link, self._fix = self.name, "Build it again, or copy it again with `cp -rL`."
@@ -42,6 +43,11 @@ class Artifact:
         elif os.path.isfile(os.path.join(source, os.pardir, MANIFEST)):
             self._fix = "Give the folder above it, which holds all the targets."
         self._folder = os.path.realpath(self._link)
+
+    @property
+    def place(self) -> str:
+        """The real path of its folder or archive. Empty for one in the cache."""
+        return self._folder
 
     @property
     def superseded(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from buildtc.errors import ArtifactError, UsageError
 from buildtc.runtime.metadata import Metadata, TensorInfo
+from buildtc.workspace.root import Workspace, default_cache, find_root
 
 Target = Mapping[str, Any]  # Its entry in the manifest.
 # A runner may have a `shortcut`: from feeds to outputs by name, or to None if the feeds need checking or converting.
@@ -20,9 +22,22 @@ Shortcut = Callable[[Any], dict[str, Any] | None]
 class UnfitError(ArtifactError):
     """The artifact is sound, but no target that was asked for runs on this machine."""
 
+    reasons: Sequence[str] = ()  # One for each target.
+    rejected = False  # Whether a driver refused code that its device should run.
+
+    @staticmethod
+    def of(artifact: str, reasons: Sequence[str], rejected: bool = False) -> UnfitError:
+        error = UnfitError("\n    ".join([f"{artifact} cannot run on this machine:", *reasons]))
+        error.reasons, error.rejected = reasons, rejected
+        return error
+
 
 class Unfit(Exception):
     """A target cannot run on this machine. The message finishes a sentence that starts with its name."""
+
+
+class Rejected(Unfit):
+    """The machine has all that the target needs, and yet its code does not compile or load. A test then fails."""
 
 
 class Request(NamedTuple):
@@ -45,6 +60,11 @@ class Backend(Protocol):
 
     def open_target(self, target: Target, request: Request) -> Runner:
         """Raises Unfit, before it reads the files if it can."""
+
+
+def cache_folder() -> str:
+    """The workspace's, if the current folder is in one."""
+    return Workspace().cache if find_root(os.getcwd()) else default_cache()
 
 
 def when_dropped(owner: object, release: Callable[..., object], *args: object) -> None:

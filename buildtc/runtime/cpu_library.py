@@ -10,7 +10,7 @@ from typing import Any
 from buildtc.artifacts.blobs import checksum
 from buildtc.artifacts.cpu_abi import X86_FEATURES
 from buildtc.artifacts.memory_file import memory_file
-from buildtc.runtime.backend import Unfit, when_dropped
+from buildtc.runtime.backend import Rejected, when_dropped
 
 
 class Library:
@@ -28,7 +28,7 @@ class Library:
                 self._handle = ctypes.CDLL(f"/proc/self/fd/{bits}{file.fileno()}")
         except OSError as error:
             cause = error.strerror or str(error).partition(": ")[2]
-            raise Unfit(f"does not load: {cause}. It needs Linux with /proc mounted.") from None
+            raise Rejected(f"does not load: {cause}. It needs Linux with /proc mounted.") from None
         when_dropped(self, dlclose, self._handle._handle)
 
     def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:

@@ -21,12 +21,13 @@ from buildtc.artifacts.manifest import CUBIN, GRAPH, METADATA, PTX, WEIGHTS
 from buildtc.artifacts.ptx import FIRST_DRIVER, capability, cubin_runs_on, parse_version, ptx_runs_on, spell
 from buildtc.errors import UsageError
 from buildtc.runtime import dlpack
-from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array, when_dropped
+from buildtc.runtime.backend import Rejected, Request, Runner, Target, Unfit, host_array, when_dropped
 from buildtc.runtime.cuda_driver import Context, Device, DriverError, bindings, call, devices, release
 from buildtc.runtime.launches import Launch, Storage, read_graph
 from buildtc.runtime.metadata import TensorInfo, parse_metadata
 from buildtc.runtime.signature import Signature
 
+_BAD_CODE = {f"CUDA_ERROR_{name}" for name in ("INVALID_PTX", "INVALID_IMAGE", "INVALID_VALUE", "NOT_FOUND")}
 _KEPT_GRAPHS = 64
 
 # A launch and the wait for it take about 10 microseconds, so a short kernel is timed as a graph that repeats it.
@@ -44,7 +45,8 @@ def open_target(target: Target, request: Request) -> Runner:
         return _open(target, request)
     except (Unfit, DriverError) as reason:
         cause = f"could not be loaded: {reason}" if isinstance(reason, DriverError) else reason
-        raise Unfit(f"({target['sm']}, PTX {target['ptx']}) {cause}") from None
+        kind = Rejected if isinstance(reason, DriverError) and reason.status in _BAD_CODE else Unfit
+        raise kind(f"({target['sm']}, PTX {target['ptx']}) {cause}") from None
 
 
 def _open(target: Target, request: Request) -> Runner:

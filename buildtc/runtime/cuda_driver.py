@@ -24,6 +24,10 @@ _FIXES = {
 class DriverError(BuildtcError):
     """A driver call did not succeed."""
 
+    def __init__(self, message: str, status: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+
 
 class Device(NamedTuple):
     number: int
@@ -62,7 +66,7 @@ def call(function: str, *args: object) -> Any:
         raise DriverError(f"{function} failed: {error}. Upgrade NVIDIA's driver.") from None
     if status:
         fix = _FIXES.get(status.name, "Check the GPU and its driver with nvidia-smi.")
-        raise DriverError(f"{function} failed with {status.name}. {fix}")
+        raise DriverError(f"{function} failed with {status.name}. {fix}", status.name)
     return results[0] if results else None
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn, cast
 from buildtc.artifacts.cpu_abi import MAX_THREADS
 from buildtc.errors import ArtifactError, UsageError, suggestion
 from buildtc.runtime.artifact import Artifact
-from buildtc.runtime.backend import Backend, Request, Runner, Shortcut, Unfit, UnfitError
+from buildtc.runtime.backend import Backend, Rejected, Request, Runner, Shortcut, Unfit, UnfitError
 from buildtc.runtime.cores import usable_cores
 
 _KINDS = ("cuda", "cpu", "opencl")  # In the order in which they are tried.
@@ -103,7 +103,7 @@ def _load(artifact: Artifact, wanted: str | None, threads: int, device: int | No
     manifest = artifact.manifest()
     if wanted is not None:
         artifact.check_target(manifest, wanted)
-    reasons = []
+    reasons, rejected = [], False
     for kind in _KINDS:
         if targets := [t for t in manifest.targets if t["kind"] == kind and wanted in (None, t["name"])]:
             backend = cast(Backend, importlib.import_module(f"buildtc.runtime.{kind}"))
@@ -113,5 +113,6 @@ def _load(artifact: Artifact, wanted: str | None, threads: int, device: int | No
                     return Model(target["name"], threads, backend.open_target(target, request))
                 except Unfit as reason:
                     reasons.append(f"target {target['name']!r} {reason}")
+                    rejected |= isinstance(reason, Rejected)
     reasons += [f"target {name!r} was left out by --target. Build again without it." for name in manifest.omitted]
-    raise UnfitError("\n    ".join([f"{artifact.name} cannot run on this machine:", *reasons]))
+    raise UnfitError.of(artifact.name, reasons, rejected)

@@ -16,11 +16,10 @@ from buildtc.artifacts.manifest import GRAPH, METADATA, OPENCL_BINARY, OPENCL_SO
 from buildtc.cache.store import Store
 from buildtc.errors import BuildtcError, UsageError
 from buildtc.runtime import opencl_device
-from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array
+from buildtc.runtime.backend import Rejected, Request, Runner, Target, Unfit, cache_folder, host_array
 from buildtc.runtime.metadata import parse_metadata
 from buildtc.runtime.opencl_graph import DeviceGraph, GraphStepper, device_errors
 from buildtc.runtime.signature import Signature
-from buildtc.workspace.root import Workspace, default_cache, find_root
 
 _CACHE_KIND = "opencl"
 
@@ -42,7 +41,8 @@ def open_target(target: Target, request: Request) -> Runner:
     try:
         return _Runner(device, target, request.files())
     except opencl_device.bindings().Error as error:
-        raise Unfit(f"does not load on {device.name}: {error}") from None
+        kind = Unfit if isinstance(error, opencl_device.bindings().MemoryError) else Rejected
+        raise kind(f"does not load on {device.name}: {error}") from None
 
 
 def _load_program(graph: DeviceGraph, identity: dict[str, str], target: Target, files: dict[str, memoryview]) -> None:
@@ -53,7 +53,7 @@ def _load_program(graph: DeviceGraph, identity: dict[str, str], target: Target, 
             return graph.use(bytes(files[OPENCL_BINARY]), options)
     key, store = sha256(msgpack.packb([identity, options, files[OPENCL_SOURCE]])), None
     with suppress(BuildtcError, OSError):  # With no cache to use, every load compiles.
-        store = Store(Workspace().cache if find_root(os.getcwd()) else default_cache())
+        store = Store(cache_folder())
     if store and (binary := store.recall(_CACHE_KIND, key)):
         with suppress(Unfit):
             return graph.use(binary, options)

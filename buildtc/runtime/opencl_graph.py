@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from buildtc.artifacts.scopes import TEXEL
 from buildtc.errors import BuildtcError
-from buildtc.runtime.backend import Unfit
+from buildtc.runtime.backend import Rejected, Unfit
 from buildtc.runtime.launches import Launch, Storage, read_graph
 from buildtc.runtime.opencl_device import PIXEL_BYTES, bindings, check_limits
 from buildtc.runtime.signature import dimension_bounds
@@ -47,7 +47,9 @@ class DeviceGraph:
             self._program = self._compile(code, options)
             self._kernels = [self._bind(launch, step) for step, launch in enumerate(self._launches, 1)]
         except self._cl.Error as error:
-            raise Unfit(f"does not compile on {self._device.name}: {str(error)[:2000]}") from None
+            if isinstance(code, str) and "double" in code and not self._device.double_fp_config:
+                raise Unfit(f"computes in float64, which {self._device.name} lacks. Export it in float32.") from None
+            raise Rejected(f"does not compile on {self._device.name}: {str(error)[:2000]}") from None
 
     def run(self, dims: Mapping[str, int]) -> int | None:
         """Returns the step that failed, if any. The launches may still be running otherwise."""

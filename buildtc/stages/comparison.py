@@ -34,7 +34,7 @@ def compare(folder: Path, target: str, tolerance: float, cases: list[str]) -> tu
     try:
         model = load(folder / "artifact", target=target)
     except UnfitError as error:
-        return TEST_SKIPPED, str(error).split("\n    ")[1]
+        return TEST_FAILED if error.rejected else TEST_SKIPPED, error.reasons[0]
     worst, failures = 0.0, []
     for case in cases or [""]:
         try:
