@@ -1,5 +1,7 @@
 """The errors that users see. Each message gives the place, the cause and the fix."""
 
+import os
+
 
 class BuildtcError(Exception):
     """Something the user can put right. The command line prints it without a traceback."""
@@ -32,11 +34,20 @@ def suggestion(name: str, known: list[str], noun: str) -> str:
     return f"The {noun} are: {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."
 
 
+def _has_no_current_folder() -> bool:
+    try:
+        return not os.getcwd()
+    except FileNotFoundError:
+        return True
+
+
 def describe(error: BaseException) -> str:
     """One message for our own errors, and for those of the machine. It is valid UTF-8, whatever paths it quotes."""
     message = str(error)
     if isinstance(error, MemoryError):
         message = "out of memory. Use a smaller model, or a smaller -j."
+    elif isinstance(error, FileNotFoundError) and not error.filename and _has_no_current_folder():
+        message = f"{os.environ.get('PWD', '.')}: the current folder has been deleted. Change to one that exists."
     elif isinstance(error, OSError) and error.filename:
         message = f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space."
     elif isinstance(error, OSError) and error.strerror:

@@ -18,7 +18,7 @@ def test_the_example_builds_and_shows_every_rule(warm_project):
     text = (REPOSITORY / "BUILD.example").read_text()
     assert all(f"{kind}(" in text for kind in KINDS)
     warm_project.write("BUILD", text)
-    warm_project.build(":tiny", ":tiny_64", ":tiny_128")
+    warm_project.build(":tiny", ":tiny_64", ":tiny_128", ":tiny_batches")
     falling = np.broadcast_to(-np.arange(32, dtype=np.float32), (1, 2, 32, 32))
     np.testing.assert_array_equal(load("//:tiny").run({"image": falling})["edges"], np.full((1, 1, 32, 31), 1.5))
 

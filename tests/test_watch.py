@@ -195,3 +195,33 @@ def test_memory_stays_flat(warm_project, watch, rebuilds):
     early, late = ([min(column) for column in zip(*part, strict=True)] for part in (used[5:10], used[-5:]))
     assert late[0] - early[0] < 8 << 20
     assert late[1] - early[1] <= 3  # The observer opens its descriptors when the watch is first idle.
+
+
+def test_a_save_ends_a_hung_action_and_nothing_outdated_is_published(warm_project, watch, tmp_path):
+    wait = f"touch {tmp_path}/$$(cat in); until [ -e {tmp_path}/$$(cat in).go ]; do sleep 0.01; done; "
+    warm_project.write("BUILD", CAT.format('["in"]', wait))
+    warm_project.write("in", "hung")
+    watcher = watch()
+    wait_until((tmp_path / "hung").exists)
+    warm_project.write("in", "old")
+    wait_until((tmp_path / "old").exists)
+    warm_project.write("in", "new")
+    (tmp_path / "old.go").touch()
+    wait_until((tmp_path / "new").exists)
+    assert not warm_project.out("o").exists()
+    (tmp_path / "new.go").touch()
+    assert watcher.next()["ok"] and warm_project.out("o").read_text() == "new"
+
+
+def test_an_unchanged_save_retries_and_lost_outputs_return_and_quit_ends_all(warm_project, watch, tmp_path):
+    warm_project.write("BUILD", text := CAT.format("[]", f"test -e {tmp_path}/ready; "))
+    watcher = watch(then=["sh", "-c", "echo $$ > pid; exec sleep 100"])
+    assert not watcher.next()["ok"]
+    (tmp_path / "ready").touch()
+    warm_project.write("BUILD", text)
+    assert watcher.next()["ok"]
+    warm_project.out("").rename(tmp_path / "moved")
+    assert watcher.next()["ok"] and warm_project.out("o").exists()
+    command = wait_until(lambda: os.path.exists("pid") and (warm_project.root / "pid").read_text().strip())
+    watcher.process.send_signal(signal.SIGQUIT)
+    assert watcher.process.wait(20) == 130 and not is_alive(command)

@@ -1,10 +1,12 @@
 """The identity of files outside the cache's control, without hashing them on every build.
 
 A remembered digest is trusted by the file's signature, and only if the file had settled when it was hashed.
+One that is open for writing has not: writes through a mapping can leave the signature as it was.
 """
 
 from __future__ import annotations
 
+import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -16,24 +18,43 @@ from buildtc.cache.store import BadRead, Store
 from buildtc.workspace.seen import Signature, has_settled, signature_of
 
 _CHUNK_BYTES = 1 << 18  # Stays in L2 between being read and being hashed.
+_SIGURG = 23  # Ignored by default, unlike the SIGIO that a broken lease would send.
 
 
-def identify(store: Store, path: str, likely: Blob | None = None) -> Blob:
-    """A `likely` identity saves the slow hash, if the fast one confirms it."""
+def identify(store: Store, path: str, likely: Blob | None = None, afresh: bool = False) -> Blob:
+    """A `likely` identity saves the slow hash, if the fast one confirms it. `afresh` always reads the file."""
     now, before = time.time_ns(), _signature(path)
     key = checksum(os.fsencode(path))
     record = store.recall("files", key)
     if record and tuple(record["signature"]) == before:
         likely = Blob(*record["blob"])
-        if record["settled"]:
+        if record["settled"] and not afresh:
             return likely
+    settled = has_settled(before, now) and not is_being_written(path)
     blob = likely if likely and likely.checksum == _checksum(path) else Blob.of_chunks(_chunks(path))
     if _signature(path) != before:
         raise BadRead(f"{path} changed while it was being read")
-    update = {"signature": list(before), "blob": list(blob), "settled": has_settled(before, now)}
+    update = {"signature": list(before), "blob": list(blob), "settled": settled}
     if update != record:
         store.note("files", key, update)
     return blob
+
+
+def is_settled(store: Store, path: str, blob: Blob) -> bool:
+    """Whether the file had settled when it was last identified, as this blob."""
+    record = store.recall("files", checksum(os.fsencode(path)))
+    return bool(record and record["settled"] and Blob(*record["blob"]) == blob)
+
+
+def is_being_written(path: str) -> bool:
+    """Linux refuses its owner a read lease on a file that any process has open, or mapped, for writing."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            fcntl.fcntl(file, fcntl.F_SETSIG, _SIGURG)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def is_intact(store: Store, path: str, blob: Blob) -> bool:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 RESULTS, RECEIPTS = "ac", "receipts"  # The kinds of record that keep other entries in use.
+KINDS = (BLOBS, RESULTS, RECEIPTS, "files", "packages", "history", "opencl")
 _CHECKSUM_BYTES = 32
 _GROUP_FOLDER = 0o2020  # Setgid and writable by the group: the way to say that a folder is shared.
 
@@ -95,8 +96,14 @@ class Store:
 
     def _write(self, kind: str, key: str, size: int, chunks: Iterable[bytes | memoryview]) -> None:
         path = cache_path(self.folder, kind, key)
-        if not os.path.isdir(os.path.dirname(path)):
-            for folder in (self.folder, f"{self.folder}/{kind}", os.path.dirname(path)):
+        shard = os.path.dirname(path)
+        has_shard = os.path.isdir(shard)
+        if os.path.isdir(path) if has_shard else os.path.lexists(shard):
+            from buildtc.cache import obstacles
+
+            obstacles.clear(path if has_shard else shard)
+        if not has_shard:
+            for folder in (self.folder, f"{self.folder}/{kind}", shard):
                 os.makedirs(folder, self._folder_mode, exist_ok=True)
         ledger.add(self.folder, size, self.file_mode)
         write_atomically(path, chunks, self.file_mode)

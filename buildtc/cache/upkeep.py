@@ -12,14 +12,14 @@ import re
 import time
 from collections.abc import Iterator
 
-from buildtc.artifacts.blobs import BLOBS, SUFFIX
-from buildtc.cache import leases, ledger
+from buildtc.artifacts.blobs import BLOBS
+from buildtc.cache import leases, ledger, scratch
 from buildtc.cache.atomic import TEMPORARY_PREFIX
+from buildtc.cache.obstacles import ENTRY, SHARD
 from buildtc.cache.store import RECEIPTS, RESULTS, Store, read_record
 
 UNFINISHED = "unfinished"
-_SHARD = re.compile("[0-9a-f]{2}")
-_NAME = re.compile(f"([0-9a-f]{{32,64}}){re.escape(SUFFIX)}|{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{16}}")
+_NAME = re.compile(f"{ENTRY.pattern}|{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{16}}")
 _CLOCK_LAG_NS = 20_000_000  # File times come from a clock that ticks more slowly than ours.
 _LOW_WATER = 0.9  # Of the cap. Trimming to the cap itself would make every later build scan.
 
@@ -33,7 +33,7 @@ class Entry:
 def entries(folder: str) -> Iterator[Entry]:
     for kind in _listing(folder):
         shards = _listing(kind.path) if kind.is_dir(follow_symlinks=False) else []
-        for shard in (s for s in shards if _SHARD.fullmatch(s.name) and s.is_dir(follow_symlinks=False)):
+        for shard in (s for s in shards if SHARD.fullmatch(s.name) and s.is_dir(follow_symlinks=False)):
             for file in _listing(shard.path):
                 found = _NAME.fullmatch(file.name)
                 if found and file.name.startswith((shard.name, ".")) and file.is_file(follow_symlinks=False):
@@ -68,6 +68,7 @@ def trim(store: Store, cap: int, spare_since_ns: int | None = None) -> tuple[int
 
     Whatever was used since `spare_since_ns`, or since a running build began, stays. Returns the bytes freed and kept.
     """
+    scratch.sweep()
     with open(os.open(f"{store.folder}/{ledger.NAME}", os.O_RDWR | os.O_CREAT, store.file_mode), "r+b", 0) as book:
         fcntl.flock(book, fcntl.LOCK_EX)
         book.truncate(0)

@@ -6,8 +6,8 @@ import json
 import os
 from argparse import Namespace
 
-from buildtc.cache import upkeep
-from buildtc.cache.store import Store
+from buildtc.cache import obstacles, upkeep
+from buildtc.cache.store import KINDS, Store
 from buildtc.rules import outputs
 from buildtc.workspace.root import Workspace, cache_cap, default_cache, find_root
 from buildtc.workspace.sizes import parse_size, spell_size
@@ -16,7 +16,7 @@ _Answer = tuple[dict[str, object], list[str]]  # For programs, and for people.
 
 
 def clean_command(args: Namespace) -> None:
-    outputs.clean(Workspace())
+    outputs.clean(Workspace(read_settings=False))
 
 
 def cache_command(args: Namespace) -> int:
@@ -42,16 +42,21 @@ def _stats(folder: str, cap: int) -> _Answer:
 
 
 def _verify(folder: str, cap: int) -> _Answer:
+    blocked, lines = [], []
+    for path in obstacles.find(folder, KINDS, thorough=True) if os.access(folder, os.W_OK) else ():
+        blocked.append(path)
+        fix = "That is mended" if obstacles.clear(path) else "Remove it, or make it a folder that you can write"
+        lines.append(f"{path} kept the cache from being written. {fix}.")
     entries = list(upkeep.entries(folder))
-    damaged, lines = list(filter(upkeep.is_damaged, entries)), []
+    damaged = list(filter(upkeep.is_damaged, entries))
     for entry in damaged:
         try:
             upkeep.remove(entry)
             lines.append(f"{entry.path} was damaged, and has been removed. A build will make it again if need be.")
         except OSError as error:
             lines.append(f"{entry.path} is damaged, and cannot be removed: {error.strerror}. Builds will not use it.")
-    lines.append(f"Checked {len(entries)} files: {len(damaged) or 'none'} damaged.")
-    return {"files": len(entries), "damaged": [entry.path for entry in damaged]}, lines
+    lines.append(f"Checked {len(entries)} files: {len(blocked) + len(damaged) or 'none'} damaged.")
+    return {"files": len(entries), "damaged": [*blocked, *(entry.path for entry in damaged)]}, lines
 
 
 def _gc(folder: str, cap: int) -> _Answer:

@@ -4,9 +4,7 @@ so a lost event delays a build and never loses one, and a file that no build ask
 
 from __future__ import annotations
 
-import fcntl
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -19,6 +17,7 @@ from watchdog.observers.api import ObservedWatch
 from buildtc.artifacts.blobs import Blob
 from buildtc.cache import files
 from buildtc.cache.store import BadRead, Store
+from buildtc.cli.outcome import Outcome
 from buildtc.rules import tree
 from buildtc.workspace.labels import OUT
 from buildtc.workspace.root import Workspace
@@ -55,7 +54,6 @@ class Follower(events.FileSystemEventHandler):
         self._gone: set[str] = set()
         self._observer = None if poll else Observer()
         self._interval = _POLL_SECONDS if poll else _RECHECK_SECONDS
-        signal.signal(signal.SIGIO, lambda *_: None)  # A lease that is broken sends it.
         if self._observer:
             self._observer.start()
 
@@ -66,18 +64,23 @@ class Follower(events.FileSystemEventHandler):
         if not path.startswith(self._own):
             self._wake.set()
 
-    def wait(
-        self, workspace: Workspace, store: Store | None, sources: Mapping[str, Blob], idle: Callable[[], None]
-    ) -> None:
-        """Returns once the workspace is not as the build saw it. `idle` is called now and then."""
+    def wait(self, workspace: Workspace, store: Store | None, outcome: Outcome, idle: Callable[[], None]) -> None:
+        """Returns once the workspace is not as the build saw it, or lacks an output. `idle` is called now and then."""
+        sources = outcome.sources
+        outputs = [
+            workspace.path(f["path"]) for output in outcome.outputs.values() for f in output.get("files", [output])
+        ]
         trusted: dict[str, Signature] = {}
-        while True:
+        while all(map(os.path.exists, outputs)):
             self._wake.clear()
             if not trusted or self._gone or signatures(list(trusted)) != list(trusted.values()):
                 seen = _look_again(workspace)
                 if seen.answers != workspace.seen.answers or (store and _rewritten(store, sources)):
                     return
-                trusted = seen.sources if seen.settled and not seen.young else {}
+                settled = seen.settled and not seen.young
+                if settled and store:
+                    settled = all(files.is_settled(store, path, blob) for path, blob in sources.items())
+                trusted = seen.sources if settled else {}
                 if self._follow(seen):
                     continue  # It may have changed before the new watches began.
             idle()
@@ -96,7 +99,7 @@ class Follower(events.FileSystemEventHandler):
             touched = [path for path, signature in state[1].items() if workspace.seen.sources.get(path) != signature]
             if state != previous:
                 changed, again = time.monotonic(), True
-            elif time.monotonic() > changed + _WRITER_SECONDS or not any(map(_is_being_written, touched)):
+            elif time.monotonic() > changed + _WRITER_SECONDS or not any(map(files.is_being_written, touched)):
                 break
         return changed, again and changed > began + 3 * _QUIET_SECONDS
 
@@ -140,13 +143,3 @@ def _rewritten(store: Store, sources: Mapping[str, Blob]) -> bool:
         return any(files.identify(store, path, blob) != blob for path, blob in sources.items())
     except (OSError, BadRead):
         return True
-
-
-def _is_being_written(path: str) -> bool:
-    """Linux refuses a read lease on a file that any process has open for writing."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

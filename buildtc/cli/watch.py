@@ -1,7 +1,7 @@
 """`buildtc watch`: the ordinary build, again whenever what it saw has changed, on workers that stay warm.
 
 A build starts almost at once, but shows nothing until its inputs have held still for a moment. If they change
-first, it is dropped. So one save is quick, and a burst of them gives one build.
+before it publishes, it is dropped. So one save is quick, a burst gives one build, and a save ends a hung action.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ from buildtc.workspace.root import SETTINGS_FILE, Workspace, cache_cap
 
 _HOLD_SECONDS = 0.08  # After one change.
 _LONG_HOLD_SECONDS = 0.3  # Within a burst, and before an error, which a half-done checkout may be the cause of.
+_CHECK_SECONDS = 0.25  # Between looks at the inputs of a running build,
+_CHECK_SHARE = 0.1  # which take at most this share of its time.
 _MAX_DROPS = 100  # In a row, for an input that never holds still.
 _WARM_WORKERS = 4
 _WARM_STAGES = (stages.IMPORT, stages.PLAN, stages.PACK, stages.KERNEL, stages.LINK, stages.BUNDLE)
@@ -44,6 +46,7 @@ def watch_command(args: Namespace) -> None:
     for number in (signal.SIGINT, signal.SIGHUP):
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, lambda *_: signal.raise_signal(signal.SIGTERM))  # Workers inherit this.
     compiler.identity()
     with ExitStack() as cleanup:
         _Watch(args, cleanup).run()
@@ -59,30 +62,31 @@ class _Watch:
         self._open: tuple[str, Store, Workers] | None = None
         self._follow_up = FollowUp(args.then, spare_stdout=args.json)
         cleanup.callback(self._follow_up.stop)
-        self._hold_until, self._compiler_changed = 0.0, False
+        self._hold_until = self._next_check = 0.0
+        self._drops, self._compiler_changed = 0, False
         self._followed: object = None  # What the command last ran on.
 
     def run(self) -> None:
         """Returns only if the compiler on disk is no longer the one in memory."""
         outcome = self._build(changed_at=0, hold=0)
-        follower, drops = Follower(self._workspace, self._args.poll), 0
+        follower = Follower(self._workspace, self._args.poll)
         print("Watching for changes. Ctrl-C stops.", file=sys.stderr, flush=True)
         while True:
             if outcome:
                 gc.collect()
-                follower.wait(self._workspace, self._open and self._open[1], outcome.sources, self._follow_up.check)
+                follower.wait(self._workspace, self._open and self._open[1], outcome, self._follow_up.check)
             changed_at, in_burst = follower.wait_for_quiet(self._workspace, self._check_compiler)
             if self._compiler_changed:
                 return
-            hold = 0 if drops > _MAX_DROPS else _LONG_HOLD_SECONDS if in_burst or drops else _HOLD_SECONDS
-            outcome = self._build(changed_at, hold)
-            drops = 0 if outcome else drops + 1
+            outcome = self._build(changed_at, _LONG_HOLD_SECONDS if in_burst or self._drops else _HOLD_SECONDS)
+            self._drops = 0 if outcome else self._drops + 1
 
     def _build(self, changed_at: float, hold: float) -> Outcome | None:
         """None if it was dropped."""
         workspace = self._workspace = self._workspace.afresh()
         outcome, session = Outcome(), None
-        self._hold_until = hold and changed_at + hold
+        self._hold_until = changed_at + hold
+        self._next_check = self._hold_until if hold else time.monotonic() + _CHECK_SECONDS
         with suppress(OSError):
             os.chdir(workspace.path(workspace.current_package))  # It may have been deleted and made again.
         try:
@@ -96,7 +100,7 @@ class _Watch:
             except (BuildtcError, OSError) as error:
                 outcome.errors.append(error)
             if outcome.errors and not outcome.outputs:
-                self._hold_until = hold and changed_at + _LONG_HOLD_SECONDS
+                self._hold_until = changed_at + _LONG_HOLD_SECONDS
                 self._check(True)
         except _Superseded:
             return None
@@ -105,6 +109,8 @@ class _Watch:
                 self._open[2].cancel()
         if session:
             session.record()
+        for path in () if outcome.ok else workspace.seen.texts:
+            tree.version(workspace, path)  # Even a save that changes nothing then tries again.
         outcome.report(workspace, self._args.json)
         state = (outcome.outputs, outcome.sources) if outcome.ok else None
         if state and state != self._followed:
@@ -118,11 +124,12 @@ class _Watch:
         self._compiler_changed = compiler.has_changed()
 
     def _check(self, wait: bool) -> None:
-        if self._hold_until and (wait or time.monotonic() > self._hold_until):
+        if self._drops <= _MAX_DROPS and (wait or time.monotonic() > self._next_check):
             time.sleep(max(0, self._hold_until - time.monotonic()))
-            self._hold_until = 0
+            began = time.monotonic()
             if is_outdated(self._workspace):
                 raise _Superseded
+            self._next_check = began + max(_CHECK_SECONDS, (time.monotonic() - began) / _CHECK_SHARE)
 
     def _cache(self) -> tuple[Store, Workers]:
         if not self._open or self._open[0] != self._workspace.cache:

@@ -12,17 +12,19 @@ import os
 from collections.abc import Mapping
 from io import FileIO
 
-from buildtc.artifacts.blobs import Blob, checksum
+from buildtc.artifacts.blobs import SUFFIX, Blob, checksum
 from buildtc.artifacts.manifest import MANIFEST
+from buildtc.cache import ledger
 from buildtc.cache.atomic import write_atomically
 from buildtc.cache.files import is_intact
-from buildtc.cache.store import BadRead, Store
+from buildtc.cache.store import KINDS, BadRead, Store
+from buildtc.errors import BuildtcError
 from buildtc.rules.rule import Artifact, Product
 from buildtc.workspace.labels import OUT, Label
 from buildtc.workspace.root import Workspace
 from buildtc.workspace.seen import Seen
 
-_ARTIFACTS, _IGNORE = PRIVATE = (".artifacts", ".gitignore")
+_ARTIFACTS, _IGNORE, _MARKER = PRIVATE = (".artifacts", ".gitignore", ".buildtc-out")
 _IGNORE_ALL = b"*\n"
 
 
@@ -36,6 +38,7 @@ class Published:
 def publish(workspace: Workspace, store: Store, products: Mapping[Label, Product]) -> dict[Label, Published]:
     out = _Out(workspace.path(OUT), store, workspace.seen)
     published = {}
+    _claim(out.root, workspace.cache)
     with _take_turn(out.root) as lock:
         workspace.seen.output(f"{out.root}/{_IGNORE}")
         if lock.read(len(_IGNORE_ALL) + 1) != _IGNORE_ALL:
@@ -54,15 +57,17 @@ def publish(workspace: Workspace, store: Store, products: Mapping[Label, Product
 
 
 def clean(workspace: Workspace) -> None:
-    """If buildtc-out is a link, what it leads to may hold more than outputs, so only the link goes."""
+    """If buildtc-out is a link, what it leads to may hold more than outputs, so only the link goes. A cache stays."""
     root = workspace.path(OUT)
     if os.path.islink(root) or not os.path.isdir(root):
         _remove(root)
         return
     with _take_turn(root):
-        for name in sorted(os.listdir(root), key=PRIVATE.__contains__):
-            if name != _IGNORE:
-                _remove(f"{root}/{name}")
+        names = sorted(os.listdir(root), key=PRIVATE.__contains__)
+        is_cache = ledger.NAME in names
+        for name in names:
+            if name != _IGNORE and not (is_cache and (name in KINDS or name.endswith(SUFFIX))):
+                _remove_all_but_caches(f"{root}/{name}")
         _remove(f"{root}/{_IGNORE}")
         try:  # noqa: SIM105 - contextlib is not worth its import here
             os.rmdir(root)
@@ -70,11 +75,39 @@ def clean(workspace: Workspace) -> None:
             pass  # A mount point, or another build has begun.
 
 
+def _remove_all_but_caches(path: str) -> None:
+    if os.path.islink(path) or not os.path.isdir(path):
+        _remove(path)
+    elif ledger.NAME not in (names := os.listdir(path)):
+        for name in names:
+            _remove_all_but_caches(f"{path}/{name}")
+        if not os.listdir(path):
+            os.rmdir(path)
+
+
+def _claim(root: str, cache: str) -> None:
+    """Marks the folder as one in which anything may be replaced. One behind a link must be empty for that."""
+    if os.path.lexists(f"{root}/{_MARKER}"):
+        return
+    if os.path.islink(root) and os.path.isdir(root):
+        real, cache = os.path.realpath(root), os.path.realpath(cache)
+        names = {name for name in os.listdir(root) if not f"{cache}/".startswith(f"{real}/{name}/")} - {"lost+found"}
+        if names and _MARKER not in names:
+            raise BuildtcError(
+                f"{OUT} is a link to {real}, which holds files that buildtc did not put there, such as {min(names)}. "
+                "A build could overwrite them. Link it to an empty folder, or remove the link."
+            )
+    os.makedirs(root, exist_ok=True)
+    os.makedirs(f"{root}/{_MARKER}", exist_ok=True)
+
+
 def _take_turn(root: str) -> FileIO:
     """Builds of one workspace change buildtc-out one at a time, while they hold this file open."""
     while True:
         os.makedirs(root, exist_ok=True)
-        lock = FileIO(f"{root}/{_IGNORE}", "a+")
+        if os.path.islink(path := f"{root}/{_IGNORE}") or os.path.isdir(path):
+            _remove(path)
+        lock = FileIO(path, "a+")
         fcntl.flock(lock, fcntl.LOCK_EX)
         if os.fstat(lock.fileno()).st_nlink:
             lock.seek(0)
@@ -118,7 +151,7 @@ class _Out:
         if not os.path.islink(link) or os.readlink(link) != target:
             os.symlink(target, self.temporary)
             os.replace(self.temporary, link)
-        _keep_only(f"{self.root}/{versions}", [f"{digest}/{name}" for name in files])
+        _keep_only(self._seen, f"{self.root}/{versions}", [f"{digest}/{name}" for name in files])
 
     def _twin(self, path: str, first: str) -> bool:
         """Makes `path` a second name of the file `first`, unless the file system has no hard links."""
@@ -147,10 +180,11 @@ class _Out:
         return f"{self.root}/{path}"
 
 
-def _keep_only(folder: str, paths: list[str]) -> None:
+def _keep_only(seen: Seen, folder: str, paths: list[str]) -> None:
+    seen.output(folder)
     for name in os.listdir(folder):
         if inside := [path[len(name) + 1 :] for path in paths if path.startswith(f"{name}/")]:
-            _keep_only(f"{folder}/{name}", inside)
+            _keep_only(seen, f"{folder}/{name}", inside)
         elif name not in paths:
             _remove(f"{folder}/{name}")
 

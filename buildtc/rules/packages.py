@@ -13,7 +13,7 @@ from buildtc.rules import tree
 from buildtc.rules.declarations import Declarations
 from buildtc.rules.outputs import PRIVATE
 from buildtc.rules.rule import Rule
-from buildtc.workspace.labels import ALL, Label
+from buildtc.workspace.labels import ALL, OUT, Label
 from buildtc.workspace.root import Workspace
 from buildtc.workspace.seen import FILE, FOLDER
 
@@ -63,17 +63,21 @@ def _check_output(workspace: Workspace, rule: Rule, path: str, owners: dict[str,
 class Packages:
     def __init__(self, workspace: Workspace, engine: Engine, declarations: Declarations) -> None:
         self._workspace, self._engine, self._declarations = workspace, engine, declarations
+        self._out = os.path.realpath(workspace.path(OUT)) + "/"
         self.loaded = 0  # Rules.
         self._loading: dict[str, Future] = {}
 
     async def find(self, label: Label, asker: Rule | None = None) -> Rule | None:
         """The rule that has this name or this output, or None for a source file."""
-        package: Package | None = await self._package(label.package)
+        package: Package | None = None if label.path.startswith(f"{OUT}/") else await self._package(label.package)
         if package and label.name in package.by_name:
             return package.by_name[label.name]
-        if (kind := tree.kind(self._workspace, label.path)) == FILE:
+        kind, path = tree.kind(self._workspace, label.path), self._workspace.path(label.path)
+        if label.path.startswith(f"{OUT}/") or self._is_output(path):
+            cause = f"{label} is in {OUT}, so it is no source file. Name the rule that makes it."
+        elif kind == FILE:
             return None
-        if kind == FOLDER:
+        elif kind == FOLDER:
             cause = f'{label} is a folder. Name its files, as glob(["{label.name}/**"]) does, or a rule in it.'
         elif package:
             folder = os.listdir(self._workspace.path(label.package)) if asker else []
@@ -100,6 +104,10 @@ class Packages:
             where = "or below it" if recursive else "itself"
             raise BuildtcError(f"there is no BUILD file in //{pattern.package} {where}. `buildtc init` writes one.")
         return [rule for package in packages for rule in package.rules]
+
+    def _is_output(self, path: str) -> bool:
+        """Through links too. A buildtc-out that leads to the workspace itself is refused when publishing."""
+        return os.path.realpath(path).startswith(self._out) and not f"{self._workspace.root}/".startswith(self._out)
 
     def _package(self, name: str) -> Future:
         if name not in self._loading:

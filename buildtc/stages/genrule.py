@@ -19,6 +19,7 @@ from buildtc.errors import BuildtcError
 from buildtc.stages.signature import Inputs, Outcome, Params
 
 _LOG_BYTES_SHOWN = 4000
+_UMASK = 0o022
 _GUARD = 'read -r group && { read -r; kill -KILL -- "-$group"; }'
 _GUARDED = 'echo $$ >&0 && exec "$0" -euo pipefail "$1" </dev/null'
 _ENVIRONMENT = {
@@ -36,6 +37,9 @@ def run(params: Params, inputs: Inputs) -> Outcome:
         work, home = Path(scratch, "work"), Path(scratch, "home")
         for folder in (home, *((work / path).parent for path in (*inputs, *params["outs"]))):
             folder.mkdir(parents=True, exist_ok=True)
+        for above, names, _ in os.walk(scratch):
+            for name in names:
+                Path(above, name).chmod(0o777 & ~_UMASK)
         for path, content in inputs.items():
             (work / path).write_bytes(content)
             (work / path).chmod(0o755 if path in params["executable"] else 0o644)
@@ -78,6 +82,7 @@ def _execute(script: Path, folder: Path, environment: dict[str, str], log: Path)
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
+                umask=_UMASK,
             )
         return command.wait()
     finally:
