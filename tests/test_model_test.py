@@ -5,7 +5,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 import onnx
-from support.nets import tiny
+from onnx import TensorProto
+from support.nets import Net, tiny
 from support.opencl import POCL, device_number
 from support.projects import ONE_MODEL
 from support.reference import onnxruntime_outputs
@@ -82,3 +83,12 @@ def test_code_that_a_device_rejects_is_a_failure(warm_project):
     warm_project.add(tiny(), rules + 'model(name = "net", src = "net.onnx", targets = [":cl"])')
     (test,) = verdicts(warm_project, status=1)
     assert test["status"] == "failed" and "does not compile" in test["message"]
+
+
+def test_integers_must_be_exact(warm_project):
+    net = Net()
+    model = net.model(net.Add(net.input(2, dtype=TensorProto.INT64), [0, 0], output="y"))
+    warm_project.add(model, ONE_MODEL + 'model_test(name = "t", model = ":net", data = ["case.npz"])')
+    np.savez(warm_project.root / "case.npz", **{"in:x": [10**9, 5], "out:y": [10**9, 6]})
+    result = warm_project.run("test", ":t")
+    assert result.returncode == 1 and "in 1 elements, and must be exact" in result.stdout + result.stderr

@@ -12,6 +12,7 @@ import sys
 import msgpack
 
 from buildtc.artifacts.blobs import checksum
+from buildtc.artifacts.memory_file import memory_file
 from buildtc.cache.store import Store
 from buildtc.engine.compiler import source_digest, tool_version
 from buildtc.errors import BuildtcError, describe
@@ -78,7 +79,7 @@ def _questions(packed: bytes) -> Any:
 class _Child:
     def __init__(self, workspace: Workspace) -> None:
         (requests, to_child), (from_child, replies) = os.pipe(), os.pipe()
-        self._printed = os.memfd_create("printed")
+        self._printed = memory_file("printed")
         sys.stderr.flush()
         self._process = os.fork()
         if not self._process:

@@ -135,6 +135,8 @@ def _error_within(tolerance: float, source: str, found: NDArray[Any], wanted: ND
     """The L2 norm of the error over that of the reference. Infinities and NaNs must be the same in both."""
     if found.shape != wanted.shape:
         raise _Mismatch(f"has shape {found.shape}, but {wanted.shape} was expected.")
+    if found.dtype.kind != "f" and not np.array_equal(found, wanted):
+        raise _Mismatch(f"differs from {source} in {np.count_nonzero(found != wanted)} elements, and must be exact.")
     found, wanted = found.astype(np.float64), wanted.astype(np.float64)
     finite = np.isfinite(wanted)
     if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True) or not np.isfinite(found[finite]).all():
