@@ -121,3 +121,9 @@ def test_tensors_that_live_together_never_overlap(tensors):
     for (a, (a_start, a_life, a_size)), (b, (b_start, b_life, b_size)) in combinations(enumerate(tensors), 2):
         if a_start <= b_start + b_life and b_start <= a_start + a_life:
             assert offsets[a] + a_size <= offsets[b] or offsets[b] + b_size <= offsets[a]
+
+
+def test_a_huge_table_made_from_nothing_is_left_to_a_kernel(warm_project):
+    net = Net()
+    build_in_process(warm_project, net.model(net.Resize(net.input(1, 1, 4), "", "", [1, 1, 2**26], mode="cubic")))
+    assert sum(map(len, warm_project.contents("net").values())) < 2**20

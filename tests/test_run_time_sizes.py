@@ -146,6 +146,27 @@ def test_a_size_as_a_value(runner):
     assert run({"x": np.ones((5, 2), "f")})["y"].tolist() == [[5, 2]] * 5
 
 
+@pytest.mark.parametrize("most", [2, 20])
+def test_a_size_that_leaves_inner_tensors_empty(runner, most):
+    net = Net()
+    x = net.input("n", 5)
+    steps = net.Sub(net.Slice(x, [1], [99]), net.Slice(x, [0], [-1]))
+    mixed = net.Softmax(net.MatMul(net.Reshape(steps, net.Shape(steps)), net.weight(5, 5)), axis=0)
+    model = net.model(net.Concat(x, net.Softmax(mixed), axis=0), net.ReduceSum(mixed, [0]), steps)
+    run = runner(model, f'dims = {{"n": up_to({most})}}')
+    for size in (most, 1):
+        feeds = {"x": Net().weight(size, 5)}
+        assert_close(run(feeds), onnxruntime_outputs(model, feeds))
+
+
+def test_nothing_is_gathered_from_an_empty_tensor(warm_project):
+    net = Net()
+    model = net.model(net.Gather(net.Slice(net.input("n"), [1], [99]), net.input(2, dtype=onnx.TensorProto.INT64)))
+    build_in_process(warm_project, model, attributes='dims = {"n": up_to(9)}')
+    with pytest.raises(UsageError, match=r"input 'x' has n = 1, but at node 'Gather1': .* must not be empty"):
+        load("//:net").run({"x": np.ones(1, "f"), "x1": np.zeros(2, np.int64)})
+
+
 def test_bounds_that_overflow_are_refused(warm_project):
     assert "over the limit" in refusal(
         warm_project, small_encoder(), attributes='dims = {"batch": up_to(1 << 62), "length": up_to(9)}'

@@ -61,7 +61,7 @@ def _along_rows(graph: Graph, node: Node) -> bool:
     reduction = node.nests[0].reduction
     if reduction is None or node.windowed or reduction.initial or graph.tensors[node.output].dtype != "float32":
         return False
-    return len(reduction.axes) == len(reduction.factors) == 1
+    return len(reduction.axes) == len(reduction.factors) == 1 and reduction.axes[0].most > 1
 
 
 def _after_rows(graph: Graph) -> set[int]:

@@ -22,10 +22,11 @@ from buildtc.graph.evaluate import Array, can_evaluate, evaluate, plain, read
 from buildtc.graph.formula import Formula, Value
 from buildtc.graph.structure import MAX_ELEMENTS, MAX_KNOWN_ELEMENTS, MAX_RANK, Stored
 from buildtc.graph.views import Shape, View, as_shape, is_fixed, whole
-from buildtc.kernels.nest import Access, Axis, Nest, Reduction, axes_of
+from buildtc.kernels.nest import Access, Axis, Guard, Index, Nest, Reduction, axes_of, volume
 from buildtc.kernels.scalar import identity
 
 _MOST_WRITTEN_DOWN = 64  # Elements of a tensor of expressions that a kernel can read.
+_LARGEST_TABLE = 2**24  # Elements by which a tensor of the weight recipe may outgrow its sources.
 
 
 @dataclass(frozen=True)
@@ -235,17 +236,33 @@ class Graph:
             with suppress(Undecided):
                 self.known[number] = evaluate(nests, result.shape, dtype, self.known)
                 return result
-        if exact and all(self.is_constant(tensor) and not self._is_symbolic(tensor) for tensor in node.inputs):
+        constant = all(self.is_constant(tensor) and not self._is_symbolic(tensor) for tensor in node.inputs)
+        if exact and constant and self._is_worth_storing(node):
             self.derived[number] = node
         else:
             self._add_kernel(node)
         return result
 
+    def _is_worth_storing(self, node: Node) -> bool:
+        """A huge table that is made from next to nothing would take the build's time and memory, and fill the file."""
+        size, *sources = (product(self.tensors[tensor].shape) for tensor in (node.output, *node.inputs))
+        return bool(size <= _LARGEST_TABLE + 2 * sum(sources))
+
     def _add_kernel(self, node: Node) -> None:
-        for extent in self.tensors[node.output].shape:
-            self.require(as_expr(extent) >= 1, "a dimension that is known only at run time must not be empty")
+        for nest in node.nests:
+            self._require_elements(nest, nest.is_indirect or node.in_order)
         nests = tuple(nest.map_accesses(lambda a: Access(self._readable(a.tensor), a.index)) for nest in node.nests)
         self.nodes.append(replace(node, nests=nests))
+
+    def _require_elements(self, nest: Nest, also_stored: bool) -> None:
+        """A call may leave a tensor empty if the nest then has no points. Otherwise a clamped index could read it."""
+        sizes = [step.size for step in nest.steps if isinstance(step, Index)]
+        for access in (*nest.reads(), *[nest.store] * also_stored):
+            places = zip(self.tensors[access.tensor].shape, access.index, strict=True)
+            sizes += [size for size, i in places if isinstance(size, Expr) and not Guard(i, size).always]
+        for size in sizes:
+            if isinstance(size, Expr) and size.low < 1 and volume(nest.all_axes) % size != 0:
+                self.require(size >= 1, "a dimension that is known only at run time must not be empty")
 
     def _is_symbolic(self, tensor: int) -> bool:
         return tensor in self.known and self.known[tensor].dtype == object

@@ -25,8 +25,10 @@ def in_memory_order(nest: Nest) -> Nest:
 
 
 def _by_stride(axes: Sequence[Axis], offset: Expr) -> tuple[Axis, ...]:
-    """The axes of more than one element, from the longest stride to the shortest."""
-    return tuple(sorted((a for a in axes if a.extent != 1), key=lambda axis: -average_stride(offset, axis, axes)))
+    """Without the axes of one element, from the longest stride to the shortest. One of no element or one has
+    no stride, and goes first."""
+    kept = (axis for axis in axes if axis.extent != 1)
+    return tuple(sorted(kept, key=lambda axis: (axis.most > 1, -average_stride(offset, axis, axes))))
 
 
 def average_stride(offset: Expr, axis: Axis, axes: Sequence[Axis]) -> float:

@@ -97,9 +97,11 @@ def _chain(
     graph = context.create("cuGraphCreate", "cuGraphDestroy", 0)
     previous: list[Any] = []
     for step, launch in enumerate(launches, 1):
+        if not (groups := launch.groups.evaluate(dims)):
+            continue
         node = bindings().CUDA_KERNEL_NODE_PARAMS()
         node.func = call("cuModuleGetFunction", module, launch.kernel.encode())
-        node.gridDimX, node.gridDimY, node.gridDimZ = max(1, launch.groups.evaluate(dims)), 1, 1
+        node.gridDimX, node.gridDimY, node.gridDimZ = groups, 1, 1
         node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
         pointers = tuple(addresses[operand] for operand in launch.operands) + (addresses[-1], step) * launch.context
         node.kernelParams = (pointers, (ctypes.c_void_p,) * len(pointers))

@@ -39,8 +39,9 @@ def reshape(call: Call) -> View:
     check_size(shape)
     if not call.attribute("allowzero", int, 0):
         shape = [x.shape[dim] if extent == 0 and dim < x.rank else extent for dim, extent in enumerate(shape)]
-    for extent in shape:  # What 0 and -1 mean must be settled now.
-        call.require(isinstance(extent, int) or extent > 0, "a size that is known only at run time must be positive")
+    for dim, extent in enumerate(shape):  # What 0 and -1 mean must be settled now.
+        settled = isinstance(extent, int) or (x.shape[dim : dim + 1] == (extent,) and -1 not in shape)
+        call.require(settled or extent > 0, "a size that is known only at run time must be positive")
     if shape.count(-1) == 1 and all(not isinstance(extent, int) or extent > 0 or extent == -1 for extent in shape):
         ours, theirs = list(x.shape), [extent for extent in shape if extent != -1]
         for extent in [extent for extent in theirs if isinstance(extent, Expr)]:

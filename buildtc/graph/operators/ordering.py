@@ -127,6 +127,7 @@ def top_k(call: Call) -> list[View]:
     f = Formula(replaced(x.shape, dim, k))
     if 0 in f.shape:
         return [graph.tensor(f.shape, dtype) for dtype in (x.dtype, "int64")]
+    call.require(size > 0, "the axis must not be empty")
     keys = _keys(graph, x.transposed([*range(dim), *range(dim + 1, x.rank), dim]), largest)
     best = _best(graph, keys, bound(k)).mapped(f.shape, [*f.index[:dim], *f.index[dim + 1 :], f.index[dim]])
     return [_picked(graph, x, best, dim), best]

@@ -139,6 +139,7 @@ def resize(call: Call) -> View:
     x = call.graph.affine(x) if stretches else x
     # What shrinks goes first, and then the inner dimensions: the largest pass only mixes whole rows.
     for stretch in sorted(stretches, key=lambda s: (bound(s.outputs) >= bound(s.size), -s.dim)):
+        call.require(stretch.size > 0, "a dimension that is resized must not be empty")
         place, unit = stretch.source(coordinates, Axis("i", stretch.outputs).index)
         call.require(max(bound(place), bound(unit)) < 2**60, "the scales or the roi are too finely divided")
         if mode != "nearest":

@@ -72,10 +72,9 @@ class HostModel:
         for step, launch in enumerate(self._launches, 1):
             kernel, operands = Kernel(self._library, launch.kernel), [bounds[number] for number in launch.operands]
             operands += [(words.ctypes.data, words.ctypes.data + words.nbytes), (step, step)] * launch.context
-            kernel.launch(
-                launch.groups.evaluate(sizes.dims), launch.threads, [start for start, _ in operands], operands
-            )
-            assert kernel.shared_bytes == launch.shared_bytes
+            if groups := launch.groups.evaluate(sizes.dims):
+                kernel.launch(groups, launch.threads, [start for start, _ in operands], operands)
+                assert kernel.shared_bytes == launch.shared_bytes
         if words[0]:
             raise self._signature.bad_index(int(words[0]) - 1)
         flat = {name: array.reshape(-1) for name, array in self._outputs.items()}
