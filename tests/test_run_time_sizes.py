@@ -167,6 +167,57 @@ def test_nothing_is_gathered_from_an_empty_tensor(warm_project):
         load("//:net").run({"x": np.ones(1, "f"), "x1": np.zeros(2, np.int64)})
 
 
+def trimmed(net, x):
+    return net.Slice(x, [1], [-1])
+
+
+def rolled(net, x):
+    return net.Concat(net.Slice(x, [-3], [2**63 - 1]), net.Slice(x, [0], [-3]), axis=0)
+
+
+def padded_and_cropped(net, x):
+    pads = net.Concat([0], net.Mod(net.Neg(net.Shape(x)), [7]), axis=0)
+    return net.Slice(rolled(net, net.Pad(x, pads)), [0], net.Shape(x))
+
+
+def reversed_from_a_position_of_either_sign(net, x):
+    return net.Concat(x, net.Slice(x, net.Sub(net.Shape(x), [3]), [-(2**63)], [0], [-2]), axis=0)
+
+
+@pytest.mark.parametrize(
+    ("layer", "count"),
+    [(trimmed, 12), (rolled, 12), (padded_and_cropped, 12), (reversed_from_a_position_of_either_sign, 1)],
+)
+def test_sizes_stay_short_through_many_slices(warm_project, layer, count):
+    net = Net()
+    x = net.input("n")
+    for _ in range(count):
+        x = net.Neg(layer(net, x))
+    build_in_process(warm_project, model := net.model(x), attributes='dims = {"n": up_to(99)}')
+    loaded = load("//:net")
+    for size in (1, 2, 3, 25, 99):
+        feeds = {"x": np.arange(size, dtype="f")}
+        assert_close(loaded.run(feeds), onnxruntime_outputs(model, feeds))
+
+
+def test_a_size_that_keeps_growing_is_refused(warm_project):
+    net = Net()
+    x = net.input("n")
+    for _ in range(40):
+        x = net.Concat(net.Slice(x, [0], [50], [0], [2]), net.Slice(x, [1], [-1], [0], [3]), net.input("m"), axis=0)
+    assert "too intricate" in refusal(warm_project, net.model(x), attributes='dims = {"n": up_to(99), "m": up_to(99)}')
+
+
+def test_squeeze_without_axes(warm_project):
+    net = Net()
+    build_in_process(
+        warm_project, net.model(net.Squeeze(net.input("n", 1), output="y")), attributes='dims = {"n": up_to(4)}'
+    )
+    assert load("//:net").run({"x": np.ones((3, 1), "f")})["y"].shape == (3,)
+    with pytest.raises(UsageError, match="would change the rank"):
+        load("//:net").run({"x": np.ones((1, 1), "f")})
+
+
 def test_bounds_that_overflow_are_refused(warm_project):
     assert "over the limit" in refusal(
         warm_project, small_encoder(), attributes='dims = {"batch": up_to(1 << 62), "length": up_to(9)}'

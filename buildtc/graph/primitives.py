@@ -11,6 +11,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ import numpy as np
 from buildtc.artifacts.dtypes import ITEM_BYTES, stored_as
 from buildtc.artifacts.expressions import Condition, Dim, Expr, Undecided, as_expr, bound, product, same
 from buildtc.errors import BuildtcError
+from buildtc.graph.equal_sizes import EqualSizes
 from buildtc.graph.evaluate import Array, can_evaluate, evaluate, plain, read
 from buildtc.graph.formula import Formula, Value
 from buildtc.graph.structure import MAX_ELEMENTS, MAX_KNOWN_ELEMENTS, MAX_RANK, Stored
@@ -87,6 +89,10 @@ class Graph:
     @property
     def output_tensors(self) -> set[int]:
         return {view.access.tensor for view in self.outputs.values()}
+
+    @cached_property
+    def sizes(self) -> EqualSizes:
+        return EqualSizes(self.dimensions)
 
     def is_constant(self, tensor: int) -> bool:
         return tensor in self.known or tensor in self.weights or tensor in self.derived

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
 
-from buildtc.artifacts.expressions import Dim, Expr, as_dim, as_expr, ceil_div, maximum, minimum, product, same
+from buildtc.artifacts.expressions import Dim, Expr, as_dim, ceil_div, maximum, minimum, product, same
 from buildtc.graph.formula import Formula
 from buildtc.graph.operators.call import Call, operator
-from buildtc.graph.operators.places import clamped
+from buildtc.graph.operators.places import clamped, replaced
 from buildtc.graph.primitives import Graph, check_size
 from buildtc.graph.views import View, whole
 from buildtc.kernels.nest import Guard
 
 _DEEPEST_VIEW = 1  # Levels of division in an index map. A deeper one costs more than a copy.
+_LONGEST_SIGNED = 40  # Characters of a run-time position and its size, up to which both signs are served.
 _MOST_JOINED = 64  # Tensors that one kernel concatenates. An OpenCL kernel may have only 128 parameters.
 
 
@@ -64,7 +66,9 @@ def flatten(call: Call) -> View:
 def squeeze(call: Call) -> View:
     shape = call.input().shape
     dims = call.dims(call.moved_ints("axes", 13, 1, default=[]), len(shape))
-    dims = dims or [dim for dim, extent in enumerate(shape) if same(extent, 1)]
+    for extent in (extent for extent in shape if not dims and isinstance(extent, Expr)):
+        call.require(extent > 1, "with no axes given, a run-time size of 1 would change the rank. Give the axes")
+    dims = dims or [dim for dim, extent in enumerate(shape) if extent == 1]
     for dim in dims:
         call.require(same(shape[dim], 1), "only dimensions of size 1 can be squeezed")
     return _reshape(call, [extent for dim, extent in enumerate(shape) if dim not in dims])
@@ -103,20 +107,27 @@ def slice_(call: Call) -> View:
     call.require(len(starts) == len(ends) == len(dims) == len(steps), "starts, ends, axes and steps differ in length")
     call.require(all(steps), "a step must not be 0")
     for dim, start, end, step in zip(dims, starts, ends, steps, strict=True):
-        size, backwards = x.shape[dim], step < 0
-        first = minimum(maximum(_from_start(call, start, size), 0), size - backwards)
-        stop = minimum(maximum(_from_start(call, end, size), -backwards), size - backwards)
-        count = maximum(ceil_div((first - stop) if backwards else (stop - first), abs(step)), 0) if size != 0 else 0
-        x = x.sliced(dim, first, count, step if abs(step) < 2**31 else 1)
+        size, sizes = x.shape[dim], call.graph.sizes
+        start, end = _from_start(call, start, size), _from_start(call, end, size)
+        for known in (end, size):
+            sizes.prefer(known)
+        if step > 0:  # Each size appears as seldom as it can, since the next slice nests this one's count.
+            first, span = maximum(start, 0), reduce(minimum, (end - start, size, end, size - start))
+        else:
+            first = minimum(maximum(start, 0), size - 1)
+            span = minimum(first - end, first + 1)
+        count = sizes.simplest(maximum(ceil_div(span, abs(step)), 0))
+        x = x.sliced(dim, first if count != 0 else 0, count, step if abs(step) < 2**31 else 1)
     return x
 
 
 def _from_start(call: Call, position: Dim, size: Dim) -> Dim:
-    """A negative position counts from the end. One that the bounds leave in doubt must not be negative."""
-    if (as_expr(position) < 0).decide():
-        return position + size
-    call.require(position >= 0, "a position that is known only at run time must not be negative")
-    return position
+    """A negative position counts from the end."""
+    negative = minimum(maximum(-position, 0), 1)
+    if negative.terms and len(repr((position, size))) > _LONGEST_SIGNED:
+        call.require(position >= 0, "a position that is known only at run time must not be negative")
+        return position
+    return as_dim(position + negative * size)
 
 
 @operator("Split")
@@ -175,7 +186,7 @@ def joined(graph: Graph, views: Sequence[View], dim: int) -> View:
     for view in views:
         pieces.append(([size * (other == dim) for other in range(view.rank)], view))
         size += view.shape[dim]
-    return graph.assemble([*views[0].shape[:dim], size, *views[0].shape[dim + 1 :]], pieces)
+    return graph.assemble(replaced(views[0].shape, dim, graph.sizes.simplest(size)), pieces)
 
 
 def padded(graph: Graph, x: View, before: Sequence[Dim], after: Sequence[Dim], fill: View) -> View:
