@@ -24,7 +24,7 @@ from buildtc.graph.evaluate import Array, can_evaluate, evaluate, plain, read
 from buildtc.graph.formula import Formula, Value
 from buildtc.graph.structure import MAX_ELEMENTS, MAX_KNOWN_ELEMENTS, MAX_RANK, Stored
 from buildtc.graph.views import Shape, View, as_shape, is_fixed, whole
-from buildtc.kernels.nest import Access, Axis, Guard, Index, Nest, Reduction, axes_of, volume
+from buildtc.kernels.nest import Access, Axis, Index, Nest, Reduction, axes_of, volume
 from buildtc.kernels.scalar import identity
 
 _MOST_WRITTEN_DOWN = 64  # Elements of a tensor of expressions that a kernel can read.
@@ -60,6 +60,11 @@ class Node:
     @property
     def inputs(self) -> list[int]:
         return list(dict.fromkeys(a.tensor for nest in self.nests for a in nest.reads() if a.tensor != self.output))
+
+
+def _walks(position: Expr) -> bool:
+    """Whether it steps evenly along an axis, as a slice does. It is then in range at every point that there is."""
+    return position.is_affine and any(atom.symbols for atom, _ in position.terms)
 
 
 def check_size(shape: Sequence[Dim]) -> None:
@@ -265,7 +270,7 @@ class Graph:
         sizes = [step.size for step in nest.steps if isinstance(step, Index)]
         for access in (*nest.reads(), *[nest.store] * also_stored):
             places = zip(self.tensors[access.tensor].shape, access.index, strict=True)
-            sizes += [size for size, i in places if isinstance(size, Expr) and not Guard(i, size).always]
+            sizes += [size for size, i in places if isinstance(size, Expr) and not _walks(i)]
         for size in sizes:
             if isinstance(size, Expr) and size.low < 1 and volume(nest.all_axes) % size != 0:
                 self.require(size >= 1, "a dimension that is known only at run time must not be empty")
