@@ -143,3 +143,9 @@ def test_a_whole_model_on_pocl(warm_project, rules):
 @pytest.mark.parametrize("seed", range(10))
 def test_any_layer_on_pocl(warm_project, generator, seed):
     check_opencl(warm_project, generator(seed), POCL, [any_device(seed)])
+
+
+def test_one_element_of_a_pixel_chosen_by_a_remainder(warm_project):
+    net = Net()
+    model = net.model(net.ConvTranspose(net.input(1, 1, 1, 1), net.weight(1, 3, 3, 3), strides=[2, 2]))
+    check_opencl(warm_project, model, OCLGRIND, [TEXTURES])

@@ -88,6 +88,15 @@ def _lane(var: Var, lane: int) -> str:
     return f"v{var.number}.s{lane:x}" if var.lanes > 1 else f"v{var.number}"
 
 
+def _picked(var: Var, lane: str) -> str:
+    """By the bits of the lane's number. Oclgrind takes the wrong branch in some chains of comparisons."""
+    choices, bit = [_lane(var, number) for number in range(var.lanes)], 1
+    while len(choices) > 1:
+        choices = [f"({lane} & {bit} ? {odd} : {even})" for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+        bit *= 2
+    return choices[0]
+
+
 def _operand(number: int) -> str:
     return "stage" if number == ir.SHARED else f"operand{number}"
 
@@ -148,9 +157,7 @@ class _Printer:
                 case ir.Shuffle(target, source, picks):
                     self._set(target, f"({_type(target)})({', '.join(_lane(source, pick) for pick in picks)})")
                 case ir.Extract(target, source, lane):
-                    lanes = range(max(0, lane.low), min(source.lanes - 1, lane.high) + 1)
-                    choices = "".join(f"{index(lane)} == {n} ? {_lane(source, n)} : " for n in lanes[:-1])
-                    self._set(target, choices + _lane(source, lanes[-1]))
+                    self._set(target, _picked(source, index(lane)) if lane.terms else _lane(source, lane.constant))
                 case ir.Load(target):
                     self._set(target, self._load(statement))
                 case ir.Store():
