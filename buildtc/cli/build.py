@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from buildtc.cli.outcome import Outcome
-from buildtc.cli.stores import OpenStore, tidy
+from buildtc.cli.stores import OpenStore, remotes_of, tidy
 from buildtc.errors import BuildtcError, UsageError
 from buildtc.rules import receipts
 from buildtc.workspace.labels import parse_pattern
@@ -20,14 +20,15 @@ def build_command(args: Namespace) -> int:
         cache_cap(workspace.max_size)
         if args.dry_run and args.verify:
             raise UsageError("--verify runs everything, and --dry-run nothing. Leave one out.")
+        remotes = remotes_of(workspace, args)
         opened = OpenStore(workspace, scratch=args.dry_run)
     except (BuildtcError, OSError) as error:
         outcome.errors.append(error)
         outcome.report(None, args.json)
         return 2 if isinstance(error, UsageError) else 1
     with opened as store:
-        plain = not (args.test or args.verify or args.dry_run or args.trace)
-        if plain and (receipt := receipts.redeem(workspace, store, [patterns, args.target])):
+        plain = not (args.test or args.verify or args.dry_run or args.trace or (remotes and remotes.upload))
+        if plain and (receipt := receipts.redeem(workspace, store, receipts.request(patterns, args.target, remotes))):
             outcome.actions, outcome.outputs = receipt
         else:
             from buildtc.cli.session import Session

@@ -24,6 +24,7 @@ class Outcome:
         self.outputs: dict[str, dict[str, Any]] = {}
         self.errors: list[BaseException] = []
         self.notes: list[str] = []
+        self.warnings: list[str] = []
         self.tests: list[dict[str, Any]] | None = None
         self.would_run: list[dict[str, Any]] | None = None  # Of a dry run.
         self.sources: dict[str, Blob] = {}
@@ -35,6 +36,7 @@ class Outcome:
     def report(self, workspace: Workspace | None, as_json: bool) -> None:
         seconds = (time.time_ns() - self.started_ns) / 1e9
         lines = [f"error: {describe(error)}" for error in self.errors] + [f"note: {note}" for note in self.notes]
+        lines += [f"warning: {warning}" for warning in self.warnings]
         for label, output in self.outputs.items():
             if "omitted" in output:
                 lacking = ", ".join(output["omitted"])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from buildtc.cache.store import Store
 from buildtc.cli.outcome import Outcome
 from buildtc.cli.progress import Progress
+from buildtc.cli.stores import remotes_of
 from buildtc.engine.engine import CACHED, RUN, Engine
 from buildtc.errors import BuildtcError
 from buildtc.rules import history, receipts
@@ -48,7 +49,7 @@ class Session:
         self._args, self._workspace, self._outcome, self._check = args, workspace, outcome, check
         self._bar = Progress()
         modes = {mode: getattr(args, mode) for mode in ("keep_going", "verify", "dry_run")}
-        self._engine = Engine(store, job_count(args), self._progress, executor, **modes)
+        self._engine = Engine(store, job_count(args), self._progress, executor, remotes=remotes_of(workspace, args), **modes)
         self._receipt_for: Patterns | None = None
 
     def run(self, patterns: Patterns) -> None:
@@ -61,7 +62,7 @@ class Session:
         except (BuildtcError, OSError, MemoryError) as error:
             outcome.errors.append(error)
         outcome.errors[:0] = [error for error in engine.errors if error not in outcome.errors]
-        outcome.sources = engine.sources
+        outcome.sources, outcome.warnings = engine.sources, engine.warnings
         for step in engine.steps.values():
             if step.outcome in (RUN, CACHED):
                 outcome.actions[step.action.stage.name][step.outcome] += 1
@@ -85,8 +86,8 @@ class Session:
             history.remember(self._workspace, engine)
         idle = all(step.outcome == CACHED for step in engine.steps.values())
         if self._receipt_for and idle and outcome.ok and not self._args.test and not engine.dry_run:
-            request, result = [self._receipt_for, self._args.target], [outcome.actions, outcome.outputs]
-            receipts.issue(self._workspace, engine, request, result)
+            request = receipts.request(self._receipt_for, self._args.target, engine.remotes)
+            receipts.issue(self._workspace, engine, request, [outcome.actions, outcome.outputs])
 
     async def _goal(self, patterns: Patterns) -> Built:
         built = await build(self._workspace, self._engine, patterns, self._args.target, lambda: self._check(True))

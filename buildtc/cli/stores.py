@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from argparse import Namespace
 
 from buildtc.cache import ledger
 from buildtc.cache.store import Store
 from buildtc.workspace.root import Workspace, cache_cap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from buildtc.workspace.remotes import Remotes
 
 
 class OpenStore:
@@ -28,6 +33,21 @@ class OpenStore:
             import shutil
 
             shutil.rmtree(self.store.folder, ignore_errors=True)
+
+
+def remotes_of(workspace: Workspace, args: Namespace) -> Remotes | None:
+    """None if the build is to use this machine alone."""
+    asked = any(getattr(args, option, None) for option in ("remote_cache", "remote_upload", "scheduler"))
+    if not (asked or workspace.remote or any(map(os.environ.get, ("BUILDTC_REMOTE_CACHE", "BUILDTC_SCHEDULER")))):
+        return None
+    from buildtc.workspace.remotes import Remotes
+
+    remotes = Remotes(vars(args), workspace.remote, workspace.root)
+    if remotes.signs:  # A build that signs believes only what is signed, or it would vouch for anyone's work.
+        from buildtc.cache.signing import Signer
+
+        remotes.keys = sorted({*remotes.keys, Signer.from_environment().public})
+    return remotes
 
 
 def tidy(workspace: Workspace, store: Store, started_ns: int) -> None:

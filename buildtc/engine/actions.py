@@ -11,6 +11,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# How far an action reaches: nowhere, to a remote cache, or also to another machine that runs it.
+LOCAL, SHARED, ANYWHERE = "local", "shared", "anywhere"
+
 
 class Stage:
     """A pure function, `run(params, inputs)` in the named module, that returns a value and named outputs.
@@ -33,6 +36,7 @@ class Stage:
         self.analysis = analysis
         self.lasts: Callable[[Any], bool] = lambda _: True
         self.unkeyed_inputs: Sequence[str] = ()
+        self.reach = LOCAL
         self._compiler: dict[str, str] | None = None
 
     def compiler(self) -> dict[str, str]:
@@ -59,6 +63,7 @@ class Action:
     ) -> None:
         self.stage, self.params, self.inputs = stage, params, inputs or {}
         self.place, self.title, self.unkeyed, self.about = place, title, unkeyed or {}, about or {}
+        self.reach = stage.reach
 
     def description(self) -> dict[str, Any]:
         """What the key hashes."""

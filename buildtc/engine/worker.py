@@ -63,7 +63,7 @@ def _stop(*_: object) -> None:
     sys.exit(1)
 
 
-def _read(store: Store, inputs: Mapping[str, Blob], origins: Mapping[str, bytes]) -> dict[str, memoryview]:
+def read_inputs(store: Store, inputs: Mapping[str, Blob], origins: Mapping[str, bytes]) -> dict[str, memoryview]:
     """Source files are read into memory while they fit. Larger ones are mapped from copies in the cache."""
     contents, room = {}, _MAX_HELD_BYTES
     for name, blob in inputs.items():
@@ -80,15 +80,17 @@ def execute(
     store: Store, module: str, params: Mapping[str, Any], inputs: Mapping[str, Any], origins: Mapping[str, bytes]
 ) -> dict[str, Any]:
     try:
-        contents = _read(store, {name: Blob(*fields) for name, fields in inputs.items()}, origins)
+        contents = read_inputs(store, {name: Blob(*fields) for name, fields in inputs.items()}, origins)
         value, outputs = importlib.import_module(module).run(params, contents)
         return {"value": value, "outputs": {name: store.put(content) for name, content in outputs.items()}}
-    except BadRead as error:
-        return {"bad_read": describe(error)}
-    except (BuildtcError, OSError, MemoryError) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return {"error": describe(error), "full": os.fsencode(error.filename or "")}
-        return {"error": describe(error)}
+    except (BadRead, BuildtcError, OSError, MemoryError) as error:
+        return failure_of(error)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return {"error": f"a fault in buildtc, at {frame.filename}:{frame.lineno}: {error!r}. Please report it."}
+
+
+def failure_of(error: Exception) -> dict[str, Any]:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return {"error": describe(error), "full": os.fsencode(error.filename or "")}
+    return {"bad_read" if isinstance(error, BadRead) else "error": describe(error)}

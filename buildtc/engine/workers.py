@@ -8,7 +8,8 @@ import signal
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
+from typing import Any
 
 import msgpack
 
@@ -51,9 +52,9 @@ class Workers:
         self._queue.append((key, action, origins))
         self._dispatch()
 
-    def wait(self) -> list[Finished]:
+    def wait(self, also: Sequence[Connection] = ()) -> list[Finished]:
         busy = {worker.connection: worker for worker in self._workers if worker.job}
-        ready = wait(list(busy), _TICK_SECONDS)
+        ready = wait([*busy, *also], _TICK_SECONDS)
         finished = [self._receive(worker) for connection, worker in busy.items() if connection in ready]
         self._dispatch()
         return finished
@@ -88,17 +89,11 @@ class Workers:
         assert worker.job
         key, action = worker.job
         try:
-            outcome = reply = msgpack.unpackb(worker.connection.recv_bytes())
+            outcome = outcome_of(action, msgpack.unpackb(worker.connection.recv_bytes()))
         except (EOFError, OSError):
             self._dismiss([worker])
-            outcome, reply = _crashed(worker.process.exitcode or 0, action), {}
+            outcome = _crashed(worker.process.exitcode or 0, action)
         worker.job = None
-        if "bad_read" in reply:
-            outcome = BadRead(reply["bad_read"])
-        elif "full" in reply:
-            outcome = DiskFull(f"{action.place}: {reply['error']}", os.fsdecode(reply["full"]))
-        elif "error" in reply:
-            outcome = BuildtcError(f"{action.place}: {reply['error']}")
         return Finished(key, outcome, f"worker {worker.process.pid}", worker.start_ns, time.time_ns())
 
     def _dispatch(self) -> None:
@@ -112,17 +107,28 @@ class Workers:
             _, action, origins = self._queue[0]
             tools = set(action.stage.tools)
             worker = max(idle, key=lambda worker: len(worker.imported & tools))
-            paths = {name: os.fsencode(path) for name, path in origins.items()}
-            request = (action.stage.module, {**action.params, **action.unkeyed}, action.inputs, paths)
             worker.start_ns = time.time_ns()
             try:
-                worker.connection.send_bytes(msgpack.packb(request))
+                worker.connection.send_bytes(msgpack.packb(request_of(action, origins)))
             except OSError:
                 if not fresh:  # It died while idle, so no action is to blame.
                     self._dismiss([worker])
                     continue
             worker.job = self._queue.popleft()[:2]
             worker.imported |= tools
+
+
+def request_of(action: Action, origins: Mapping[str, str]) -> tuple[object, ...]:
+    paths = {name: os.fsencode(path) for name, path in origins.items()}
+    return action.stage.module, {**action.params, **action.unkeyed}, action.inputs, paths
+
+
+def outcome_of(action: Action, reply: dict[str, Any]) -> dict[str, Any] | Exception:
+    if "bad_read" in reply:
+        return BadRead(reply["bad_read"])
+    if "full" in reply:
+        return DiskFull(f"{action.place}: {reply['error']}", os.fsdecode(reply["full"]))
+    return BuildtcError(f"{action.place}: {reply['error']}") if "error" in reply else reply
 
 
 def _crashed(status: int, action: Action) -> BuildtcError:

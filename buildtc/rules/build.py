@@ -14,7 +14,7 @@ from buildtc.rules.http_file import build_http_file
 from buildtc.rules.model import build_model
 from buildtc.rules.model_test import build_model_test
 from buildtc.rules.outputs import Published, publish
-from buildtc.rules.rule import File, Product, Rule
+from buildtc.rules.rule import Artifact, File, Product, Rule
 from buildtc.rules.targets import RESOLVERS, build_scope_policy, build_target
 from buildtc.workspace.labels import Label
 from buildtc.workspace.root import Workspace
@@ -78,5 +78,11 @@ async def _build_rule(
         else:  # One output of a genrule.
             dependencies[label] = [(await futures[producer])[0].siblings[label.path]]
     if rule.kind == "model":
-        return await build_model(workspace, engine, rule, dependencies, only)
-    return await _BUILDERS[rule.kind](workspace, engine, rule, dependencies)
+        product = await build_model(workspace, engine, rule, dependencies, only)
+    else:
+        product = await _BUILDERS[rule.kind](workspace, engine, rule, dependencies)
+    if not engine.dry_run and isinstance(product, Artifact):
+        await engine.bring(product.files.values())
+    elif not engine.dry_run and isinstance(product, list):
+        await engine.bring(file.blob for file in product)
+    return product

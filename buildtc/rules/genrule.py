@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from buildtc import stages
-from buildtc.engine.actions import Action
+from buildtc.engine.actions import ANYWHERE, SHARED, Action
 from buildtc.engine.compiler import distributions, installed
 from buildtc.engine.engine import Engine
 from buildtc.errors import BuildtcError
@@ -19,10 +19,16 @@ from buildtc.workspace.root import SETTINGS_FILE, Workspace
 
 # The interpreter's path reaches the command as a variable, so that where it is installed stays out of the key.
 _PYTHON = '"$BUILDTC_PYTHON"'
+_OWN_SECRETS = "BUILDTC_(REMOTE_(TOKEN|PASSWORD)|SIGNING_KEY)"
+_CLOUD_SECRETS = "(AWS|AZURE|GOOGLE)_.*(KEY|TOKEN|SECRET).*"
 _ASK_PYTHON = "import sys; print(repr(sys.version), *sys.path[1:], sep='\\n')"
 
 
 async def build_genrule(workspace: Workspace, engine: Engine, rule: Rule, dependencies: Dependencies) -> Product:
+    remote = rule.attributes["remote"]
+    for name in rule.attributes["env"]:
+        if re.fullmatch(_OWN_SECRETS, name) or (remote and re.fullmatch(_CLOUD_SECRETS, name)):
+            raise rule.error(f"env names {name}, a credential, which would reach a key or an output. Take it out.")
     sources = {label: files_of(rule, label, dependencies) for label in rule.labels("srcs")}
     inputs = {file.path: file for files in sources.values() for file in files}
     command = _expand(rule, {label: [file.path for file in files] for label, files in sources.items()})
@@ -33,12 +39,15 @@ async def build_genrule(workspace: Workspace, engine: Engine, rule: Rule, depend
         "executable": [path for path, file in inputs.items() if file.executable],
         "env": {name: os.fsencode(os.environ[name]) for name in rule.attributes["env"] if name in os.environ},
         "python packages": installation,
+        **({"processor": os.uname().machine} if remote else {}),
     }
     blobs = {path: file.blob for path, file in inputs.items()}
     title, unkeyed = f"running {rule.label}", {"python": python and os.fsencode(python)}
     workspace.seen.variables.update(rule.attributes["env"])
     about = {"owner": str(rule.label), "names": {path: path for path in blobs}}
     action = Action(stages.GENRULE, params, blobs, place=rule.place, title=title, unkeyed=unkeyed, about=about)
+    if remote:  # Only this machine has the interpreter that a setting names.
+        action.reach = SHARED if python and workspace.python else ANYWHERE
     result = await engine.submit(action)
     return outputs_of_one_rule([File(path, result.outputs[path], path in result.value) for path in rule.outputs()])
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from buildtc.engine.engine import Engine
+    from buildtc.workspace.remotes import Remotes
 
 MIN_RULES = 32  # With fewer, checking every key is as quick.
 _MIN_PATHS_TO_FORK = 1000
@@ -54,10 +55,15 @@ def issue(workspace: Workspace, engine: Engine, request: object, outcome: object
             "variables": variables,
             "halves": [[os.fsencode("\0".join(half)), checksum(msgpack.packb(list(half.values())))] for half in halves],
             "young": young,
-            "results": " ".join(engine.steps),
+            "results": " ".join(engine.results.slots.get(key, key) for key in engine.steps),
             "outcome": outcome,
         }
         engine.store.note(RECEIPTS, _key(workspace, request), record)
+
+
+def request(patterns: object, targets: object, remotes: Remotes | None) -> object:
+    """A receipt serves only builds that trust what its build did."""
+    return [patterns, targets, remotes and [remotes.origins(), remotes.keys]]
 
 
 def _all_hold(halves: list[tuple[bytes, str]]) -> bool:

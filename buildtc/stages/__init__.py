@@ -4,7 +4,7 @@ This table is all that a build with nothing to do imports. A test checks that it
 buildtc that each stage uses, so that a change to any of them changes the stage's keys.
 """
 
-from buildtc.engine.actions import Stage
+from buildtc.engine.actions import ANYWHERE, SHARED, Stage
 
 
 def _stage(name: str, module: str, sources: list[str], tools: list[str], analysis: bool = False) -> Stage:
@@ -29,6 +29,10 @@ LINK = _stage("link", "link", _CODE_GENERATOR, ["llvmlite", "ziglang"])
 CUBIN = _stage("cubin", "cubin", ["artifacts", "toolchains.ptxas"], ["nvidia_cuda_nvcc", "nvidia_cuda_nvcc_cu12"])
 CLBIN = _stage("clbin", "clbin", ["artifacts", "runtime"], ["pyopencl"])
 BUNDLE = _stage("bundle", "bundle", ["artifacts"], ["msgpack"])
+
+# The other stages stay local: they need a device, run commands, or decide what commands run.
+PLAN.reach = KERNEL.reach = RUNTIME.reach = LINK.reach = CUBIN.reach = ANYWHERE
+IMPORT.reach = PACK.reach = BUNDLE.reach = SHARED  # Quicker to run here than their inputs are to send.
 
 TEST_PASSED, TEST_FAILED, TEST_SKIPPED = "passed", "failed", "skipped"
 _TESTER = ["artifacts", "runtime", "stages.comparison", "stages.divergence"]

@@ -108,6 +108,7 @@ class Genrule(_Rule):
     outs: Annotated[list[Annotated[str, AfterValidator(_path)]], Field(min_length=1)]
     cmd: Annotated[str, _matching("[^\0]*", "text with no NUL character")]
     env: list[_Identifier] = []
+    remote: bool = False
 
 
 class Model(_Rule):

@@ -11,6 +11,8 @@ from buildtc.workspace.sizes import parse_size
 
 SETTINGS_FILE = "buildtc.toml"
 _SETTINGS = ["cache.dir", "cache.max_size", "genrule.python"]
+_SETTINGS += ["remote.cache", "remote.scheduler", "remote.timeout", "remote.trusted_keys"]
+_NOT_SETTINGS = {"remote.upload": "--remote-upload", "remote.allow_http": "--remote-allow-http"}
 _DEFAULT_CAP = "10GB"
 
 
@@ -58,6 +60,7 @@ class Workspace:
         self.cache = default_cache()
         self.max_size: str | None = None
         self.python: str | None = None
+        self.remote: dict[str, object] = {}  # The [remote] table.
         self.seen = Seen()
         if read_settings:
             self.read_settings()
@@ -76,6 +79,7 @@ class Workspace:
         if "cache.dir" in settings and not os.environ.get("BUILDTC_CACHE"):
             self.cache = self.path(os.path.expanduser(settings["cache.dir"]))
         self.max_size, self.python = settings.get("cache.max_size"), settings.get("genrule.python")
+        self.remote = {name[len("remote.") :]: value for name, value in settings.items() if name.startswith("remote.")}
 
     def path(self, *parts: str) -> str:
         return os.path.normpath(os.path.join(self.root, *parts))
@@ -96,10 +100,19 @@ def _read_settings(root: str) -> dict[str, str]:
     for table, entries in document.items():
         settings |= {f"{table}.{k}": v for k, v in entries.items()} if isinstance(entries, dict) else {table: entries}
     for name, value in settings.items():
+        if name in _NOT_SETTINGS:
+            raise BuildtcError(
+                f"{SETTINGS_FILE}: {name} is not for a file to decide, since anyone may have written it. "
+                f"Remove it, and pass {_NOT_SETTINGS[name]}."
+            )
         if name not in _SETTINGS:
             raise BuildtcError(f"{SETTINGS_FILE}: unknown setting {name!r}. {suggestion(name, _SETTINGS, 'settings')}")
         if name == "cache.max_size":
             settings[name] = str(value)
+        elif name in ("remote.cache", "remote.scheduler") and not isinstance(value, str):
+            raise BuildtcError(f"{SETTINGS_FILE}: {name} is not text. Give it one address, in quotes.")
+        elif name.startswith("remote."):
+            continue  # They are checked where they are used.
         elif not isinstance(value, str) or not value or "\0" in value:
             raise BuildtcError(f"{SETTINGS_FILE}: {name} is {value!r}. Give it a path, in quotes.")
     return settings
