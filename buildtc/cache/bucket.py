@@ -107,13 +107,13 @@ def _open(location: Location) -> Any:
         if location.by_user and (authorization := _authorization()):
             client["default_headers"] = {"Authorization": authorization}
         return stores.HTTPStore(location.origin, **options)
-    config = options["config"] = {}
+    config: dict[str, object] = {}
     if not any(value and re.fullmatch(_CREDENTIALS[location.kind], name) for name, value in os.environ.items()):
         config["skip_signature"] = True
     if server:
         config["base_url" if location.kind == GCS else "endpoint"] = server.url
     opener: Any = {S3: stores.S3Store, GCS: stores.GCSStore, AZURE: stores.AzureStore}[location.kind]
-    return opener(location.address.host, prefix=location.address.path or None, **options)
+    return opener(location.address.host, prefix=location.address.path or None, config=config, **options)
 
 
 def _authorization() -> str | None:

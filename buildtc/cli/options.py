@@ -43,12 +43,25 @@ def _labels(add: _Add, count: str | int = "+") -> None:
     add("--target", action="append", default=[], metavar="NAME", help="only this target; may repeat")
 
 
+def _reading_remote(add: _Add) -> None:
+    add("--remote-cache", metavar="URL", help="a team's cache: https://, s3://, gs://, az:// or a folder; '' for none")
+    add("--remote-allow-http", action="store_true", help="allow a connection without TLS beyond this machine")
+    add("--remote-timeout", metavar="SECONDS", help="the longest wait for an answer (default: 10)")
+
+
+def _remotes(add: _Add) -> None:
+    _reading_remote(add)
+    add("--remote-upload", action="store_true", help="also write results to the remote cache")
+    add("--scheduler", metavar="ADDRESS", help="run actions on this Dask cluster; '' for none")
+
+
 def _building(add: _Add, count: str | int = "+") -> None:
     _labels(add, count)
     add("-j", "--jobs", type=_positive, metavar="N", help="worker processes (default: one per CPU)")
     add("-k", "--keep-going", action="store_true", help="build all that does not need what failed")
     add("--json", action="store_true", help="print the outcome to stdout, as one line of JSON")
     add("--trace", metavar="FILE", help="write a timeline for ui.perfetto.dev")
+    _remotes(add)
 
 
 def _build(add: _Add) -> None:
@@ -82,6 +95,7 @@ def _running(add: _Add) -> None:
     add("--threads", type=_positive, metavar="N", help="on the CPU (default: one per core)")
     add("--device", type=_whole, metavar="N", help="a GPU's number, from `buildtc devices`")
     add("--json", action="store_true", help="print JSON")
+    _remotes(add)
 
 
 def _run(add: _Add) -> None:
@@ -107,6 +121,16 @@ def _inspect(add: _Add) -> None:
     add("--kernel", metavar="NAME", help="print a kernel's code: by its name, an ONNX node in it, or its step")
     add("--emit", choices=("ir", "llvm", "asm", "ptx", "opencl"), help="only this form of the kernel")
     add("--html", nargs="?", const="", metavar="FILE", help="time the model, and write a page (default: NAME.html)")
+
+
+def _fetch(add: _Add) -> None:
+    add("digest", metavar="sha256:...", help="the artifact's digest, from `build --json`")
+    add("-o", "--output", required=True, metavar="DIR", help="the folder to write")
+    _reading_remote(add)
+
+
+def _keygen(add: _Add) -> None:
+    add("-o", "--output", required=True, metavar="FILE", help="the private key's new file")
 
 
 def _explain(add: _Add) -> None:
@@ -145,6 +169,8 @@ COMMANDS: dict[str, tuple[str, str, Callable[[_Add], None]]] = {
     "bench": ("bench", "time a model, and each of its kernels", _bench),
     "inspect": ("inspect", "show what an artifact holds, or a kernel's code", _inspect),
     "export": ("export", "build a model, and write it as one archive that load opens", _export),
+    "fetch": ("fetch", "bring a pinned artifact from the remote cache to a folder", _fetch),
+    "keygen": ("keygen", "make a key that signs entries of the remote cache", _keygen),
     "explain": ("explain", "say why each action of the last build ran", _explain),
     "query": ("query", "list rules, what they need, or what needs them", _query),
     "clean": ("cache", "remove buildtc-out, and keep the cache", lambda _: None),

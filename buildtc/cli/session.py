@@ -49,7 +49,9 @@ class Session:
         self._args, self._workspace, self._outcome, self._check = args, workspace, outcome, check
         self._bar = Progress()
         modes = {mode: getattr(args, mode) for mode in ("keep_going", "verify", "dry_run")}
-        self._engine = Engine(store, job_count(args), self._progress, executor, remotes=remotes_of(workspace, args), **modes)
+        self._engine = Engine(
+            store, job_count(args), self._progress, executor, remotes=remotes_of(workspace, args), **modes
+        )
         self._receipt_for: Patterns | None = None
 
     def run(self, patterns: Patterns) -> None:

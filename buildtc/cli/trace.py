@@ -6,7 +6,9 @@ import json
 import time
 from pathlib import Path
 
+from buildtc.engine.actions import ANYWHERE
 from buildtc.engine.engine import CACHED, Engine
+from buildtc.stages import BUNDLE, KERNEL, PLAN
 
 
 def write_trace(path: str, engine: Engine) -> None:
@@ -19,11 +21,31 @@ def write_trace(path: str, engine: Engine) -> None:
 
     cached = sum(step.outcome == CACHED for step in engine.steps.values())
     events = [span("build", "build", "buildtc", engine.started_ns, time.time_ns(), cached=cached)]
+    needs = _needs(engine)
     for step in engine.steps.values():
         title, stage = step.action.title, step.action.stage.name
+        details: dict[str, object] = {"key": step.key, "outcome": step.outcome, "needs": needs[step.key]}
+        details |= {"travels": step.action.reach == ANYWHERE}
         for run in step.runs:
-            events.append(span(title, stage, run.lane, run.start_ns, run.end_ns, key=step.key, outcome=step.outcome))
+            events.append(span(title, stage, run.lane, run.start_ns, run.end_ns, **details))
     for lane, track in tracks.items():
         events.append({"name": "thread_name", "ph": "M", "pid": 1, "tid": track, "ts": 0, "args": {"name": lane}})
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+
+
+def _needs(engine: Engine) -> dict[str, list[str]]:
+    """For each action, those that made its inputs, the files that it bundles, or the plan that it is a kernel of."""
+    makers: dict[object, str] = {}
+    needs: dict[str, list[str]] = {}
+    for action, step in engine.log:
+        owner = (action.about["owner"], action.about.get("target"))
+        used: list[object] = [*action.inputs.values(), *([owner] if action.stage is KERNEL else [])]
+        used += action.params["files"].values() if action.stage is BUNDLE else ()
+        needs.setdefault(step.key, sorted({makers[thing] for thing in used if thing in makers}))
+        for made in [
+            *(step.result.outputs.values() if step.result else ()),
+            *([owner] if action.stage is PLAN else []),
+        ]:
+            makers.setdefault(made, step.key)
+    return needs

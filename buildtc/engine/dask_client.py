@@ -104,7 +104,9 @@ class Dispatcher:
                 return self._fail(jobs, {"error": "each Dask worker that ran it died. Give the workers more memory."})
             if "refused" in answer:
                 if answer["address"] not in self._refused:
-                    self._refused[answer["address"]] = f"the Dask worker {answer['name']} is refused: {answer['refused']}"
+                    self._refused[answer["address"]] = (
+                        f"the Dask worker {answer['name']} is refused: {answer['refused']}"
+                    )
                     if self._threads.keys() - self._refused.keys():
                         self._tell(["refused", self._refused[answer["address"]]])
             elif "lacks" in answer and limit == _SMALL_BYTES:

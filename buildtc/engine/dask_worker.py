@@ -64,11 +64,12 @@ def run_jobs(name: str, request: bytes, contents: Mapping[str, bytes]) -> dict[s
             store.put(content)
         if not all(store.holds(Blob(*fields)) for *_, inputs in jobs for fields in inputs.values()):
             return {"lacks": True}
-        results, outputs = [], {}
+        results = []
+        outputs: dict[str, bytes] = {}
         for _, module, params, inputs in jobs:
             start_ns = time.time_ns()
             own_python = {"python": os.fsencode(sys.executable)} if params.get("python") else {}
-            job = [module, params | own_python, inputs, {}]
+            job: list[Any] = [module, params | own_python, inputs, {}]
             if "died" in (reply := _process(store, build).execute(job)):
                 reply = _process(store, build).execute(job)  # It may have been killed from outside.
             outputs |= {fields[0]: bytes(store.read(Blob(*fields))) for fields in reply.get("outputs", {}).values()}
@@ -85,7 +86,9 @@ def _process(store: Store, build: str) -> _Process:
         compiler.has_changed()
         if ledger.asks_for_scan(store.folder, cache_cap()):
             upkeep.trim(store, cache_cap(), time.time_ns() - _QUIET_NS)
-    if process and (process.child.poll() is not None or (process.build != build and process.identity != compiler.identity())):
+    if process and (
+        process.child.poll() is not None or (process.build != build and process.identity != compiler.identity())
+    ):
         process.close()
         process = None
     process = _own.process = process or _Process()

@@ -361,7 +361,7 @@ class Engine:
         self._expected: dict[str, Result] = {}
         self._unfinished = 0
         self._unasked: set[str] = set()
-        self._asked_through = 0
+        self._asked_through: int = 0
         self._downloads, self._lookups = {}, set()
         if self._remote:
             self._remote.forget()
