@@ -85,6 +85,7 @@ class Engine:
         self._reads_remote = bool(remotes and remotes.cache)
         self._downloads: dict[str, Future] = {}  # Those under way, by digest.
         self._lookups: set[str] = set()  # Likewise, by key.
+        self._asked_through = 0  # In the log.
         self._offered: set[str] = set()
         self.warnings: list[str] = []
         self.keep_going, self.verify, self.dry_run = keep_going, verify, dry_run
@@ -361,7 +362,7 @@ class Engine:
         self._expected: dict[str, Result] = {}
         self._unfinished = 0
         self._unasked: set[str] = set()
-        self._asked_through: int = 0
+        self._asked_through = 0
         self._downloads, self._lookups = {}, set()
         if self._remote:
             self._remote.forget()
