@@ -11,7 +11,11 @@ import pytest
 from support.nets import tiny
 from support.processes import wait_until
 
+from buildtc.artifacts.blobs import checksum
+from buildtc.cache import leases
 from buildtc.cache.scratch import Scratch
+from buildtc.cache.store import Store
+from buildtc.workspace.seen import signature_of
 
 COPY = 'genrule(name = "g", srcs = ["in"], outs = ["net"], cmd = "cp $< $@")\n'
 MANY = '[cpu_target(name = "t%d" % n) for n in range(40)]\n'  # Enough rules for a receipt.
@@ -25,6 +29,7 @@ def copier(project):
 
 
 def test_writes_through_a_mapping_are_seen(copier):
+    copier.write("BUILD", COPY + MANY)
     mapped = np.memmap(copier.root / "in", "u1", "r+")
     mapped[:] = ord("a")
     time.sleep(2.1)
@@ -115,3 +120,53 @@ def test_a_deleted_current_folder_is_named(project):
     (gone := project.root / "gone").mkdir()
     result = project.run("build", "//...", cwd="gone", env={"PWD": str(gone)}, preexec_fn=gone.rmdir)
     assert f"{gone}: the current folder has been deleted" in result.stderr
+
+
+def test_a_cache_that_cannot_be_mended_is_worked_around(copier):
+    theirs = copier.write(copier.cache / "cas", "mine")
+    result = copier.run("build", "//...")
+    assert result.returncode == 0 and f"remove {theirs}" in result.stderr and copier.out("net").read_text() == "text"
+    assert str(theirs) in copier.run("cache", "verify").stdout and theirs.read_text() == "mine"
+
+
+@pytest.mark.parametrize("options", [[], ["--verify"]])
+def test_a_wrong_remembered_digest_is_not_believed_for_ever(copier, options):
+    copier.build()
+    path, store = str(copier.write("in", "newer")), Store(str(copier.cache))
+    key = checksum(os.fsencode(path))
+    store.remember(
+        "files", key, store.recall("files", key) | {"signature": signature_of(os.stat(path)), "settled": True}
+    )
+    copier.write("BUILD", COPY if options else COPY.replace("cp", "cp -f"))
+    copier.build(*options, "//...")
+    assert copier.out("net").read_text() == "newer"
+
+
+def test_a_lease_lasts_until_it_is_released(tmp_path):
+    lease = leases.take(str(tmp_path), 5, 0o600)
+    inherited = os.dup(lease)
+    assert [leases.oldest(str(tmp_path), 9) for _ in range(2)] == [5, 5]
+    leases.release(lease)
+    assert leases.oldest(str(tmp_path), 9) == 9
+    os.close(inherited)
+
+
+def test_no_green_report_outlives_a_failure(project, tmp_path):
+    green = '<testsuites tests="1" errors="0"/>'
+    report = project.write("report.xml", green)
+    project.write("BUILD", f'genrule(name = "g", outs = ["o"], cmd = "touch {tmp_path}/started; sleep 100")')
+    process = project.start("test", "//...", "--junit", "report.xml")
+    wait_until((tmp_path / "started").exists)
+    process.terminate()
+    assert process.communicate() and "did not finish" in report.read_text()
+    report.write_text(green)
+    project.write("buildtc.toml", "[broken")
+    project.run("test", "//...", "--junit", "report.xml")
+    assert "not valid TOML" in report.read_text()
+
+
+@pytest.mark.parametrize(("option", "name"), [("--trace", "in"), ("--junit", "BUILD"), ("--trace", "buildtc.toml")])
+def test_a_report_replaces_no_source(copier, option, name):
+    before = (copier.root / name).read_text()
+    assert "would overwrite a source" in copier.run("test", "//...", option, name).stderr
+    assert (copier.root / name).read_text() == before

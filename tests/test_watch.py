@@ -225,3 +225,9 @@ def test_an_unchanged_save_retries_and_lost_outputs_return_and_quit_ends_all(war
     command = wait_until(lambda: os.path.exists("pid") and (warm_project.root / "pid").read_text().strip())
     watcher.process.send_signal(signal.SIGQUIT)
     assert watcher.process.wait(20) == 130 and not is_alive(command)
+
+
+def test_its_own_reports_start_nothing(warm_project, watch):
+    warm_project.write("BUILD", CAT.format('glob(["*.json", "*.xml"])', ""))
+    watcher = watch("//...", "--poll", "--trace", "trace.json", "--junit", "report.xml")
+    assert watcher.next()["ok"] and watcher.is_silent() and os.path.exists("trace.json")

@@ -8,14 +8,19 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from buildtc.artifacts.blobs import SUFFIX
+from buildtc.cache import leases, ledger
 
 SHARD = re.compile("[0-9a-f]{2}")
 ENTRY = re.compile(f"([0-9a-f]{{32,64}}){re.escape(SUFFIX)}")
+_BOOKS = (ledger.NAME, leases.NAME)
 _FULL_ACCESS = os.R_OK | os.W_OK | os.X_OK
 
 
 def find(folder: str, kinds: Iterable[str], thorough: bool = False) -> Iterator[str]:
     """Each may be cleared before the next is asked for. `thorough` also looks for folders in place of entries."""
+    for book in (f"{folder}/{name}" for name in _BOOKS):
+        if os.path.isfile(book) and not os.access(book, os.R_OK | os.W_OK):
+            yield book
     for kind in (f"{folder}/{name}" for name in kinds):
         if os.path.lexists(kind) and not _is_usable(kind):
             yield kind
@@ -36,7 +41,7 @@ def clear(path: str) -> bool:
             shutil.rmtree(path)
         elif stat.S_ISDIR(mode):
             os.chmod(path, stat.S_IMODE(mode) | stat.S_IRWXU)
-        elif SHARD.fullmatch(name) or ENTRY.fullmatch(name):
+        elif SHARD.fullmatch(name) or ENTRY.fullmatch(name) or name in _BOOKS:
             os.unlink(path)
     except OSError:
         pass

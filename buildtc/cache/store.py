@@ -16,6 +16,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from buildtc.cache.scratch import Scratch
+
 RESULTS, RECEIPTS = "ac", "receipts"  # The kinds of record that keep other entries in use.
 KINDS = (BLOBS, RESULTS, RECEIPTS, "files", "packages", "history", "opencl")
 _CHECKSUM_BYTES = 32
@@ -29,7 +31,7 @@ class BadRead(Exception):
 class Store:
     """What `folder` lacks is read from `below`, a cache that is never written."""
 
-    def __init__(self, folder: str, below: str | None = None) -> None:
+    def __init__(self, folder: str) -> None:
         try:
             os.makedirs(folder, mode=0o700, exist_ok=True)
             shared = os.stat(folder).st_mode & _GROUP_FOLDER == _GROUP_FOLDER
@@ -37,8 +39,33 @@ class Store:
             raise BuildtcError(
                 f"{folder}: the cache cannot be created: {error.strerror}. Set BUILDTC_CACHE to a folder you can write."
             ) from None
-        self.folder, self.below = folder, below
+        self.folder, self._prepared = folder, False
+        self.below: str | None = None
+        self.obstacle: str | None = None  # What `prepare` could not clear.
+        self._scratch: Scratch | None = None
         self.file_mode, self._folder_mode = (0o660, 0o770) if shared else (0o600, 0o700)
+
+    def divert(self) -> None:
+        """From now on, what is written goes to a temporary folder, which `close` removes."""
+        from buildtc.cache.scratch import Scratch
+
+        self._scratch = Scratch("cache")
+        self.folder, self.below = self._scratch.folder, self.folder
+
+    def prepare(self) -> None:
+        """Clears the way for results, or else diverts them. Call it before any worker has the store."""
+        if not self._prepared and not self.below:
+            from buildtc.cache import obstacles
+
+            found = obstacles.find(self.folder, (BLOBS, RESULTS))
+            self._prepared, self.obstacle = True, next((path for path in found if not obstacles.clear(path)), None)
+            if self.obstacle:
+                self.divert()
+
+    def close(self) -> None:
+        if self._scratch:
+            self._scratch.__exit__()
+            self._scratch = None
 
     def path(self, blob: Blob) -> str:
         return self._find(BLOBS, blob.digest)

@@ -15,6 +15,10 @@ from buildtc.workspace.root import Workspace, cache_cap
 def build_command(args: Namespace) -> int:
     outcome = Outcome()
     try:
+        if args.junit:
+            from buildtc.cli import reports
+
+            reports.void_junit(args.junit)
         workspace = Workspace()
         patterns = [parse_pattern(label, workspace.current_package) for label in args.labels]
         cache_cap(workspace.max_size)
@@ -24,6 +28,8 @@ def build_command(args: Namespace) -> int:
         opened = OpenStore(workspace, scratch=args.dry_run)
     except (BuildtcError, OSError) as error:
         outcome.errors.append(error)
+        if args.junit:
+            reports.write_reports(args, outcome)
         outcome.report(None, args.json)
         return 2 if isinstance(error, UsageError) else 1
     with opened as store:

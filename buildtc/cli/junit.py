@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from buildtc.cli.outcome import Outcome
 from buildtc.errors import describe
@@ -14,7 +13,7 @@ _TAGS = {TEST_FAILED: "failure", TEST_SKIPPED: "skipped", "error": "error"}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def write_junit(path: str, outcome: Outcome) -> None:
+def junit_xml(outcome: Outcome) -> bytes:
     """A build that failed is a case too, so that no earlier report stays to say that all is well."""
     failed_build: dict[str, Any] = {"label": "buildtc", "target": "build", "status": "error", "seconds": 0}
     root, suites = Element("testsuites"), {}
@@ -30,8 +29,7 @@ def write_junit(path: str, outcome: Outcome) -> None:
         for attribute, tag in {"tests": "testcase", **_COUNTS}.items():
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
     indent(root)
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
+    return bytes(tostring(root, encoding="utf-8", xml_declaration=True))
 
 
 def _legal(text: str) -> str:

@@ -57,6 +57,10 @@ class Session:
     def run(self, patterns: Patterns) -> None:
         """Fills in the outcome."""
         engine, outcome = self._engine, self._outcome
+        if reporting := self._args.trace or self._args.junit:
+            from buildtc.cli import reports
+
+            reports.hide_reports(self._args, self._workspace)
         try:
             with self._bar:
                 built = engine.build(lambda: self._goal(patterns))
@@ -75,11 +79,11 @@ class Session:
             entries = ({"label": owner, **entry} for owner, record in records for entry in explain(owner, record))
             outcome.would_run = [entry for entry in entries if entry[RUN]]
         elif engine.store.below and any(step.runs for step in engine.steps.values()) and not outcome.errors:
-            outcome.notes.append(f"the cache {engine.store.below} is read-only, so it keeps nothing of this build.")
-        try:
-            self._write_reports()
-        except OSError as error:
-            outcome.errors.append(error)
+            place = engine.store.obstacle
+            cause = f"cannot be written until you remove {place}" if place else "is read-only"
+            outcome.notes.append(f"the cache {engine.store.below} {cause}, so it keeps nothing of this build.")
+        if reporting:
+            reports.write_reports(self._args, outcome, self._workspace, engine)
 
     def record(self) -> None:
         """For `explain`, and for the next build."""
@@ -108,16 +112,6 @@ class Session:
     def _progress(self, finished: int, known: int, running: Sequence[str]) -> None:
         self._check(False)
         self._bar.update(finished, known, running)
-
-    def _write_reports(self) -> None:
-        if self._args.trace:
-            from buildtc.cli.trace import write_trace
-
-            write_trace(self._args.trace, self._engine)
-        if self._args.junit:
-            from buildtc.cli.junit import write_junit
-
-            write_junit(self._args.junit, self._outcome)
 
 
 def _output(published: Published) -> dict[str, object]:

@@ -21,18 +21,13 @@ class OpenStore:
     def __init__(self, workspace: Workspace, scratch: bool = False) -> None:
         self.store = Store(workspace.cache)
         if scratch or not os.access(workspace.cache, os.W_OK | os.X_OK):
-            import tempfile
-
-            self.store = Store(tempfile.mkdtemp(prefix="buildtc-cache-"), below=workspace.cache)
+            self.store.divert()
 
     def __enter__(self) -> Store:
         return self.store
 
     def __exit__(self, *_: object) -> None:
-        if self.store.below:
-            import shutil
-
-            shutil.rmtree(self.store.folder, ignore_errors=True)
+        self.store.close()
 
 
 def remotes_of(workspace: Workspace, args: Namespace) -> Remotes | None:

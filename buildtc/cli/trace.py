@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 import time
-from pathlib import Path
 
 from buildtc.engine.actions import ANYWHERE
 from buildtc.engine.engine import CACHED, Engine
 from buildtc.stages import BUNDLE, KERNEL, PLAN
 
 
-def write_trace(path: str, engine: Engine) -> None:
+def trace_json(engine: Engine) -> bytes:
     tracks = {"buildtc": 0}
 
     def span(name: str, category: str, lane: str, start_ns: int, end_ns: int, **details: object) -> dict[str, object]:
@@ -30,8 +29,7 @@ def write_trace(path: str, engine: Engine) -> None:
             events.append(span(title, stage, run.lane, run.start_ns, run.end_ns, **details))
     for lane, track in tracks.items():
         events.append({"name": "thread_name", "ph": "M", "pid": 1, "tid": track, "ts": 0, "args": {"name": lane}})
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode()
 
 
 def _needs(engine: Engine) -> dict[str, list[str]]:

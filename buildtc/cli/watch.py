@@ -19,6 +19,7 @@ from buildtc.cache.store import Store
 from buildtc.cli.changes import Follower, is_outdated
 from buildtc.cli.follow_up import FollowUp
 from buildtc.cli.outcome import Outcome
+from buildtc.cli.reports import write_reports
 from buildtc.cli.session import Session, job_count
 from buildtc.cli.stores import OpenStore, tidy
 from buildtc.engine import compiler
@@ -109,6 +110,8 @@ class _Watch:
                 self._open[2].cancel()
         if session:
             session.record()
+        else:
+            write_reports(self._args, outcome, workspace)
         for path in () if outcome.ok else workspace.seen.texts:
             tree.version(workspace, path)  # Even a save that changes nothing then tries again.
         outcome.report(workspace, self._args.json)
@@ -136,6 +139,7 @@ class _Watch:
             self._open = None
             self._per_cache.close()
             store = self._per_cache.enter_context(OpenStore(self._workspace))
+            store.prepare()
             workers = Workers(store, job_count(self._args))
             self._per_cache.callback(workers.close)
             self._open = (self._workspace.cache, store, workers)

@@ -142,7 +142,7 @@ class Engine:
             self._local = None
         self._executor = self._remote = None
         if self._lease is not None:
-            os.close(self._lease)
+            leases.release(self._lease)
             self._lease = None
 
     def spawn(self, routine: Routine) -> Future:
@@ -160,7 +160,7 @@ class Engine:
     def source(self, path: str) -> Blob:
         """A file as an input. It stays where it is, and whatever reads it checks that it is still the same."""
         if path not in self.sources:
-            blob = self.sources[path] = files.identify(self.store, path)
+            blob = self.sources[path] = files.identify(self.store, path, afresh=self._check_hits or self.verify)
             self._origins[blob] = path
         return self.sources[path]
 
@@ -225,6 +225,7 @@ class Engine:
 
     def _take_lease(self) -> None:
         if self._lease is None:
+            self.store.prepare()
             self._lease = leases.take(self.store.folder, self.started_ns, self.store.file_mode)
 
     def _remote_cache(self) -> RemoteCache:

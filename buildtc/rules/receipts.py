@@ -33,21 +33,26 @@ def redeem(workspace: Workspace, store: Store, request: object) -> Any:
     if not record or record["setting"] != _setting(workspace, record["variables"]) or not _all_hold(record["halves"]):
         return None
     if record["young"]:
-        from buildtc.cache.files import is_intact
+        from buildtc.cache.files import is_being_written, is_intact
 
+        settled = all(has_settled(sign, now) and not is_being_written(path) for path, _, sign in record["young"])
         if not all(is_intact(store, path, Blob(*blob)) for path, blob, _ in record["young"]):
             return None
-        if all(has_settled(signature, now) for _, _, signature in record["young"]):
+        if settled:
             store.note(RECEIPTS, key, record | {"young": []})
     return record["outcome"]
 
 
 def issue(workspace: Workspace, engine: Engine, request: object, outcome: object) -> None:
-    """Files too young for their signatures to stand for their content are listed, to be read again until they are."""
+    """Files that have not settled are listed as young, to be read again until they have."""
+    from buildtc.cache.files import is_being_written, is_settled
+
     seen = workspace.seen
-    contents = {path: Blob.of(content) for path, content in seen.texts.items() if path in seen.young} | engine.sources
-    young = [[path, contents[path], seen.sources[path]] for path in seen.young if path in contents]
     if seen.settled and seen.complete:
+        texts, sources = seen.texts.items(), engine.sources.items()
+        unsettled = {path: Blob.of(text) for path, text in texts if path in seen.young or is_being_written(path)}
+        unsettled |= {path: b for path, b in sources if path in seen.young or not is_settled(engine.store, path, b)}
+        young = [[path, blob, seen.sources.get(path, [0])] for path, blob in unsettled.items()]
         witnesses, variables = list((seen.sources | seen.outputs).items()), sorted(seen.variables)
         halves = [dict(half) for half in (witnesses[::2], witnesses[1::2])]
         record = {

@@ -142,6 +142,8 @@ def _matches(workspace: Workspace, package: str, pattern: str) -> Iterator[str]:
             # Only * and ? are wildcards, and they do not match the dot that hides a file.
             if fnmatchcase(name, part.replace("[", "[[]")) and (name[0] != "." or part[0] == "."):
                 path = join(folder, name)
+                if workspace.reports and workspace.path(path) in workspace.reports:
+                    continue
                 if matched == len(parts) - 1 and _kind(workspace, path) == FILE:
                     yield path
                 elif matched < len(parts) - 1 and _is_source_folder(workspace, path):

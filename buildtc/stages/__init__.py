@@ -13,12 +13,12 @@ def _stage(name: str, module: str, sources: list[str], tools: list[str], analysi
 
 
 _COMMON = ["errors", "stages.signature"]
-_CODE_GENERATOR = ["artifacts", "kernels", "toolchains"]
+_CODE_GENERATOR = ["artifacts", "cache.scratch", "kernels", "toolchains"]
 _GRAPH = ["artifacts", "kernels", "graph"]
 
 CHECK = _stage("check", "check", ["artifacts", "workspace.labels"], ["pydantic"], analysis=True)
-DOWNLOAD = _stage("download", "download", ["artifacts.blobs"], [])
-GENRULE = _stage("genrule", "genrule", ["artifacts.blobs"], [])
+DOWNLOAD = _stage("download", "download", ["artifacts.blobs", "cache.scratch"], [])
+GENRULE = _stage("genrule", "genrule", ["artifacts.blobs", "cache.scratch"], [])
 IMPORT = _stage("import", "import_model", _GRAPH, ["onnx", "protobuf"], analysis=True)
 PLAN = _stage("plan", "plan", _GRAPH, ["numpy", "onnx", "protobuf"], analysis=True)
 PACK = _stage("pack", "pack", _GRAPH, ["numpy"])
@@ -26,7 +26,9 @@ PACK.unkeyed_inputs = ("onnx", "places", "small")  # `values` stands for all tha
 KERNEL = _stage("kernel", "kernel", _CODE_GENERATOR, ["llvmlite"])
 RUNTIME = _stage("runtime", "runtime", _CODE_GENERATOR, ["llvmlite", "ziglang"])
 LINK = _stage("link", "link", _CODE_GENERATOR, ["llvmlite", "ziglang"])
-CUBIN = _stage("cubin", "cubin", ["artifacts", "toolchains.ptxas"], ["nvidia_cuda_nvcc", "nvidia_cuda_nvcc_cu12"])
+CUBIN = _stage(
+    "cubin", "cubin", ["artifacts", "cache.scratch", "toolchains.ptxas"], ["nvidia_cuda_nvcc", "nvidia_cuda_nvcc_cu12"]
+)
 CLBIN = _stage("clbin", "clbin", ["artifacts", "runtime"], ["pyopencl"])
 BUNDLE = _stage("bundle", "bundle", ["artifacts"], ["msgpack"])
 

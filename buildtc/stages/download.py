@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from http.client import HTTPException
 from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 from buildtc.artifacts.blobs import map_file, sha256
+from buildtc.cache.scratch import Scratch
 from buildtc.errors import BuildtcError
 from buildtc.stages.signature import Inputs, Outcome, Params
 
@@ -17,7 +17,7 @@ _TIMEOUT_SECONDS = 60  # Of silence, not of the whole download.
 
 def run(params: Params, inputs: Inputs) -> Outcome:
     url, hint = params["url"], params["hint"]
-    with tempfile.NamedTemporaryFile(prefix="buildtc-download-") as file:
+    with Scratch("download") as scratch, open(f"{scratch}/file", "wb") as file:
         try:
             request = Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": "buildtc"})
             with urlopen(request, timeout=_TIMEOUT_SECONDS) as response:

@@ -10,11 +10,11 @@ import os
 import shutil
 import site
 import subprocess
-import tempfile
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 from buildtc.artifacts.blobs import map_file
+from buildtc.cache.scratch import Scratch
 from buildtc.errors import BuildtcError
 from buildtc.stages.signature import Inputs, Outcome, Params
 
@@ -33,7 +33,7 @@ _ENVIRONMENT = {
 
 def run(params: Params, inputs: Inputs) -> Outcome:
     """The value lists the outputs that are executable."""
-    with tempfile.TemporaryDirectory(prefix="buildtc-genrule-", ignore_cleanup_errors=True) as scratch:
+    with Scratch("genrule") as scratch:
         work, home = Path(scratch, "work"), Path(scratch, "home")
         for folder in (home, *((work / path).parent for path in (*inputs, *params["outs"]))):
             folder.mkdir(parents=True, exist_ok=True)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import subprocess
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import ziglang
 
+from buildtc.cache.scratch import Scratch
 from buildtc.errors import BuildtcError
 
 
@@ -20,7 +20,7 @@ def link_ptx(modules: Sequence[bytes | memoryview]) -> bytes:
 
 def link_library(objects: Iterable[bytes | memoryview], name: str = "library.so") -> bytes:
     """The bytes depend on the arguments alone. Every symbol must be defined, by an object or a library among them."""
-    with tempfile.TemporaryDirectory(prefix="buildtc-link-") as scratch:
+    with Scratch("link") as scratch:
         folder = Path(scratch)
         names = []
         for number, content in enumerate(objects):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from buildtc.artifacts.ptx import capability, parse_version
+from buildtc.cache.scratch import Scratch
 from buildtc.errors import BuildtcError
 
 # CUDA 12's assembler comes first, since more drivers load what it writes. CUDA 13's starts at sm_75.
@@ -25,7 +25,7 @@ def assemble(ptx: bytes | memoryview, sm: str, version: str) -> tuple[bytes, str
     ptxas = next((path for path in paths if path.is_file()), None)
     if ptxas is None:
         raise BuildtcError(f"a cubin for {sm} needs ptxas. Install buildtc's `cubin` extra, or use cubin = False.")
-    with tempfile.TemporaryDirectory(prefix="buildtc-ptxas-") as scratch:
+    with Scratch("ptxas") as scratch:
         Path(scratch, "kernels.ptx").write_bytes(ptx)
         command = [str(ptxas), "--verbose", f"--gpu-name={sm}", "--output-file=kernels.cubin", "kernels.ptx"]
         result = subprocess.run(command, cwd=scratch, env={}, capture_output=True, text=True)

@@ -61,6 +61,7 @@ class Workspace:
         self.max_size: str | None = None
         self.python: str | None = None
         self.remote: dict[str, object] = {}  # The [remote] table.
+        self.reports: set[str] = set()  # The paths of files that this command writes, which no glob matches.
         self.seen = Seen()
         if read_settings:
             self.read_settings()
