@@ -99,13 +99,15 @@ def _dask(role: str, *words: str) -> list[str]:
 
 
 @contextmanager
-def delayed(port: int, seconds: float) -> Iterator[int]:
-    """The port of a proxy that adds `seconds` to each round trip."""
+def delayed(port: int, seconds: float, held: list[float]) -> Iterator[int]:
+    """The port of a proxy that holds each request for `seconds`, and adds the time that it came to `held`."""
 
     async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, delay: float) -> None:
         with suppress(OSError):
             while chunk := await reader.read(1 << 20):
-                await asyncio.sleep(delay)
+                if delay:
+                    held.append(time.monotonic())
+                    await asyncio.sleep(delay)
                 writer.write(chunk)
                 await writer.drain()
         writer.close()

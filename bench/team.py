@@ -68,14 +68,25 @@ def remote_cache(models: Sequence[Path], scratch: Path, rounds: int) -> None:
             each.build("--remote-cache", f"http://{servers.HOST}:{port}", "--remote-upload")
         results = interleave({OURS: lambda: zoo.from_remote(port), "cold": zoo.build}, rounds)
         print(report.render(Row("Empty local cache, warm remote", results, Target(5))), flush=True)
-        with servers.delayed(port, 0) as near, servers.delayed(port, LATENCY_SECONDS) as far:
+        held: list[float] = []
+        with servers.delayed(port, LATENCY_SECONDS, held) as far:
             for each in (first, zoo):
-                times = [min(each.from_remote(proxy) for _ in range(rounds)) for proxy in (near, far)]
+                held.clear()
+                seconds = each.from_remote(far)
                 print(
-                    f"    {each.kernels['cached']:5} kernels: {times[0]:.2f} s, and {times[1]:.2f} s with 50 ms added: "
-                    f"the time of {(times[1] - times[0]) / LATENCY_SECONDS:.1f} round trips",
+                    f"    with 50 ms added, {each.kernels['cached']:4} kernels: {seconds:.2f} s, {len(held)} requests, "
+                    f"at most {longest_sequence(held)} in sequence",
                     flush=True,
                 )
+
+
+def longest_sequence(starts: list[float]) -> int:
+    """The most requests that could each have waited for the answer to the one before."""
+    length, answered = 0, 0.0
+    for start in starts:
+        if start >= answered:
+            length, answered = length + 1, start + LATENCY_SECONDS
+    return length
 
 
 def cluster(models: Sequence[Path], scratch: Path, rounds: int) -> None:
