@@ -60,6 +60,7 @@ def _stop(*_: object) -> None:
     """Unwinds, so that commands are ended and scratch folders removed. A second signal must not cut that short."""
     for number in (*_STOP_SIGNALS, signal.SIGIO):
         signal.signal(number, lambda *_: None)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Code that is interrupted mid-import may print a traceback.
     sys.exit(1)
 
 

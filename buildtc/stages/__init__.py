@@ -29,7 +29,7 @@ LINK = _stage("link", "link", _CODE_GENERATOR, ["llvmlite", "ziglang"])
 CUBIN = _stage(
     "cubin", "cubin", ["artifacts", "cache.scratch", "toolchains.ptxas"], ["nvidia_cuda_nvcc", "nvidia_cuda_nvcc_cu12"]
 )
-CLBIN = _stage("clbin", "clbin", ["artifacts", "runtime"], ["pyopencl"])
+CLBIN = _stage("clbin", "clbin", ["artifacts", "cache.scratch", "runtime"], ["pyopencl"])
 BUNDLE = _stage("bundle", "bundle", ["artifacts"], ["msgpack"])
 
 # The other stages stay local: they need a device, run commands, or decide what commands run.
@@ -38,7 +38,7 @@ IMPORT.reach = PACK.reach = BUNDLE.reach = SHARED  # Quicker to run here than th
 
 TEST_PASSED, TEST_FAILED, TEST_SKIPPED = "passed", "failed", "skipped"
 _TESTER = ["artifacts", "runtime", "stages.comparison", "stages.divergence"]
-TEST = _stage("test", "test", _TESTER, ["numpy", "onnx", "onnxruntime", "pyopencl"])
+TEST = _stage("test", "test", [*_TESTER, "cache.scratch"], ["numpy", "onnx", "onnxruntime", "pyopencl"])
 TEST.lasts = lambda verdict: verdict["status"] == TEST_PASSED  # What fails or cannot run may be put right from outside.
 
 STAGES = (CHECK, DOWNLOAD, GENRULE, IMPORT, PLAN, PACK, KERNEL, RUNTIME, LINK, CUBIN, CLBIN, BUNDLE, TEST)

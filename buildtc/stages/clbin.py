@@ -8,11 +8,11 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-import tempfile
 from typing import Any
 
 import msgpack
 
+from buildtc.cache.scratch import Scratch
 from buildtc.errors import BuildtcError
 from buildtc.stages.signature import Inputs, Outcome, Params
 
@@ -33,7 +33,7 @@ def run(params: Params, inputs: Inputs) -> Outcome:
 
 def _ask_driver(job: dict[str, Any] | None) -> Any:
     command = [sys.executable, "-P", "-m", __name__]
-    with tempfile.TemporaryDirectory(prefix="buildtc-opencl-") as scratch:
+    with Scratch("opencl") as scratch:
         # PoCL puts whatever its own cache has for a program into the binary.
         environment = os.environ | {"POCL_CACHE_DIR": scratch}
         result = subprocess.run(command, input=msgpack.packb(job), env=environment, capture_output=True)

@@ -7,9 +7,9 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
+from buildtc.cache.scratch import Scratch
 from buildtc.stages import TEST_FAILED
 from buildtc.stages.signature import Inputs, Outcome, Params
 
@@ -19,7 +19,7 @@ _LOG_BYTES_SHOWN = 2000
 
 def run(params: Params, inputs: Inputs) -> Outcome:
     """The inputs are under `artifact/`, `model/` and `data/`. The value has a `status` and a `message`."""
-    with tempfile.TemporaryDirectory(prefix="buildtc-test-") as scratch:
+    with Scratch("test") as scratch:
         for name, content in inputs.items():
             # External data goes beside the model, whose own name must be one that no location has.
             path = Path(scratch, name.replace("model/external/", "model/", 1) if name != "model/onnx" else "onnx")
