@@ -214,6 +214,7 @@ def slow(*values, **named):
         slow(lambda remote: rewrite(remote, escape), id="escaping names"),
         slow(lambda remote: rewrite(remote, lambda record: record.update(outputs={})), id="no outputs"),
         slow(lambda remote: rewrite(remote, lambda record: record.update(value=7)), id="wrong values"),
+        slow(lambda remote: rewrite(remote, lambda record: record.update(value=["x.pem"])), id="false external data"),
     ],
 )
 def test_a_lying_remote_costs_one_warning_and_an_upload_heals_it(project, remote, uploaded, damage):
@@ -373,3 +374,36 @@ def test_unsafe_settings_are_refused_by_reading_them(options, settings, message)
 def test_a_file_cannot_decide_for_the_user(project, setting):
     project.write("buildtc.toml", f"[remote]\n{setting} = true\n")
     assert "is not for a file to decide" in project.error()
+
+
+def test_a_build_that_requires_signatures_takes_no_cache_from_the_file(project):
+    project.add(tiny())
+    public = project.run("keygen", "-o", "ci.pem").stdout.strip()
+    project.write("buildtc.toml", '[cache]\ndir = "committed"\n[remote]\ncache = "remote"\n')
+    assert "Set BUILDTC_CACHE" in project.error(env={"BUILDTC_TRUSTED_KEYS": public, "BUILDTC_CACHE": ""})
+
+
+def test_a_signer_does_not_vouch_for_weights_that_another_supplied(project, remote):
+    own = project.run("keygen", "-o", "ci.pem").stdout.strip()
+    other = project.run("keygen", "-o", "other.pem").stdout.strip()
+    upload = ("--remote-cache", remote, "--remote-upload")
+    build(project, *upload, env={"BUILDTC_SIGNING_KEY": "other.pem"})
+    shutil.rmtree(project.cache)
+    rules = 'cpu_target(name = "t", cpu = "x86-64")\nmodel(name = "net", src = "net.onnx", targets = ["t"])'
+    project.write("BUILD", rules)
+    report, _ = build(project, *upload, env={"BUILDTC_SIGNING_KEY": "ci.pem", "BUILDTC_TRUSTED_KEYS": other})
+    assert "pack" in report.ran and "import" not in report.ran
+    shutil.rmtree(project.cache)
+    report, _ = build(project, "--remote-cache", remote, env={"BUILDTC_TRUSTED_KEYS": own})
+    assert "pack" in report.ran and "kernel" not in report.ran
+
+
+def test_a_false_checksum_in_an_input_of_a_local_action(project, remote):
+    def lie(record):
+        if "object" in record["outputs"]:
+            record["outputs"]["object"] = [*record["outputs"]["object"][:2], "0" * 32]
+
+    rewrite(remote, lie)
+    project.write("BUILD", 'model(name = "net", src = "net.onnx", mod_name = "other")')
+    report, warnings = build(project, "--remote-cache", remote)
+    assert len(warnings) == 1 and {"kernel", "link"} <= set(report.ran)

@@ -95,9 +95,8 @@ class Bucket:
 
 def _open(location: Location) -> Any:
     if location.kind == FOLDER:
-        if os.path.isdir(os.path.dirname(location.origin)) and not os.path.exists(location.origin):
-            return stores.LocalStore(location.origin, mkdir=True) if location.is_written else stores.MemoryStore()
-        return stores.LocalStore(location.origin)
+        parent = os.path.dirname(location.origin)
+        return stores.LocalStore(location.origin, mkdir=location.is_written and os.path.isdir(parent))
     server = location.server
     if server and server.is_loopback:  # Or a proxy would carry plain HTTP off this machine.
         os.environ["NO_PROXY"] = os.environ["no_proxy"] = f"*,{server.host.strip('[]')}"

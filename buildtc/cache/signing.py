@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
 from buildtc.errors import BuildtcError
 from buildtc.workspace.remotes import SIGNING_KEY
-
-try:
-    from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-    from cryptography.hazmat.primitives import serialization
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
-except ImportError:
-    raise BuildtcError("signatures need the package cryptography. Run `pip install 'buildtc[remote]'`.") from None
 
 _PREFIX = "ed25519:"
 _MAX_KEY_BYTES = 4096

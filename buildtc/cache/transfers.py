@@ -127,7 +127,8 @@ class Transfers:
 
     def _seal(self, key: str) -> bytes | None:
         if key not in self._seals:
-            self._seals[key] = self._payload(key)
+            sealed = self._payload(key)
+            self._seals[key] = sealed if sealed is None or self._trusted(key, sealed) else b""  # Junk is not kept.
         return self._seals[key]
 
     def _batch(self, key: str) -> dict[str, bytes]:

@@ -8,7 +8,8 @@ from argparse import Namespace
 
 from buildtc.cache import ledger
 from buildtc.cache.store import Store
-from buildtc.workspace.root import Workspace, cache_cap
+from buildtc.errors import BuildtcError
+from buildtc.workspace.root import SETTINGS_FILE, Workspace, cache_cap, default_cache
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,6 +39,11 @@ def remotes_of(workspace: Workspace, args: Namespace) -> Remotes | None:
     from buildtc.workspace.remotes import Remotes
 
     remotes = Remotes(vars(args), workspace.remote, workspace.root)
+    if remotes.guarded and workspace.cache != default_cache():
+        raise BuildtcError(
+            f"{SETTINGS_FILE}: cache.dir is refused in a build that signs or requires signatures, since a clone could "
+            "supply that cache's entries. Set BUILDTC_CACHE to a folder of your own."
+        )
     if remotes.signs:  # A build that signs believes only what is signed, or it would vouch for anyone's work.
         from buildtc.cache.signing import Signer
 

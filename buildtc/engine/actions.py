@@ -20,7 +20,8 @@ class Stage:
 
     `sources` are the other modules and packages of buildtc that it imports, and `tools` the distributions.
     An `analysis` stage decides what other actions there are, so even a dry run runs it. `lasts` tells from a value
-    whether the result may be cached. `unkeyed_inputs` are those that another input vouches for.
+    whether the result may be cached, and `shares` whether it may go to or come from a remote cache.
+    `unkeyed_inputs` are those that another input vouches for.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Stage:
         self.name, self.module, self.sources, self.tools = name, module, sources, tools
         self.analysis = analysis
         self.lasts: Callable[[Any], bool] = lambda _: True
+        self.shares: Callable[[Any], bool] = lambda _: True
         self.unkeyed_inputs: Sequence[str] = ()
         self.reach = LOCAL
         self._compiler: dict[str, str] | None = None

@@ -25,6 +25,23 @@ _SMALL_BYTES = 1 << 18
 _MAX_BATCH = 8  # Actions in one task. A task costs Dask about a fifth of what a kernel costs to compile.
 _PULSE_SECONDS = 0.5
 
+# It travels as source: a worker with another Python, or with no buildtc, can still run it and say so.
+_TASK = """
+def task(request, contents):
+    from distributed import get_worker
+
+    worker = get_worker()
+    about = {"address": worker.address, "name": worker.address}
+    if worker.name != worker.address:
+        about["name"] = f"{worker.name} ({worker.address})"
+    try:
+        from buildtc.engine.dask_worker import run_jobs
+    except ImportError:
+        return about | {"refused": "it does not have this version of buildtc"}
+    return about | run_jobs(str(worker.name), request, contents)
+"""
+_CALL = "exec(source, scope) or scope['task'](request, contents)"
+
 
 class _Lost(Exception):
     """The cluster cannot go on. The message is a clause."""
@@ -125,25 +142,12 @@ class Dispatcher:
     async def _ask(self, request: bytes, contents: dict[str, bytes]) -> dict[str, Any]:
         """Empty if the workers that it was kept to have all gone."""
 
-        def task(request: bytes, contents: dict[str, bytes]) -> dict[str, Any]:
-            """Defined here so that it travels whole: neither the scheduler nor a wrong worker need have buildtc."""
-            from distributed import get_worker
-
-            worker = get_worker()
-            about = {"address": worker.address, "name": worker.address}
-            if worker.name != worker.address:
-                about["name"] = f"{worker.name} ({worker.address})"
-            try:
-                from buildtc.engine.dask_worker import run_jobs
-            except ImportError:
-                return about | {"refused": "it does not have this version of buildtc"}
-            return about | run_jobs(str(worker.name), request, contents)
-
         allowed = sorted(self._threads.keys() - self._refused.keys()) if self._refused else None
         if allowed == [] and self._threads:
             raise _Lost("no worker has this build's compiler: " + "; ".join(self._refused.values()))
         key = f"buildtc-{os.urandom(16).hex()}"
-        future = self._client.submit(task, request, contents, key=key, workers=allowed or None)
+        names = {"source": _TASK, "scope": {}, "request": request, "contents": contents}
+        future = self._client.submit(eval, _CALL, names, key=key, workers=allowed or None)
         result = asyncio.ensure_future(future.result())
         while not (await asyncio.wait([result], timeout=_PULSE_SECONDS))[0]:
             if allowed and not self._threads.keys() & set(allowed):

@@ -171,6 +171,7 @@ class Engine:
         self.log.append((action, step))
         if key in self._futures:
             return self._futures[key]
+        step.action = action  # After a restart, what the key leaves out may have been put right.
         future = self._futures[key] = Future()
         record = self.results.recall(key)
         if record and self._check_hits and not self.verify:
@@ -251,10 +252,21 @@ class Engine:
         return self._downloads[blob.digest]
 
     def _offer(self, step: Step, record: dict[str, Any], fresh: bool) -> None:
-        if self.remotes and self.remotes.upload and step.action.reach != LOCAL:
+        action = step.action
+        if self.remotes and self.remotes.upload and action.reach != LOCAL and action.stage.shares(record["value"]):
+            if self.remotes.signs and self._rests_on_another_signer(action):
+                return
             if fresh or step.key not in self._offered:
                 self._remote_cache().upload(step.key, record, fresh)
             self._offered.add(step.key)
+
+    def _rests_on_another_signer(self, action: Action) -> bool:
+        """A signature must not vouch for inputs that its key does not cover, and that someone else supplied."""
+        from buildtc.cache.signing import Signer
+
+        assert self.remotes
+        signers = {signer for origin, signer in self.results.inherited(action) if origin != self.remotes.scheduler}
+        return bool(signers) and signers != {Signer.from_environment().public}
 
     def _finish_uploads(self) -> None:
         if self._remote and self.remotes and self.remotes.upload:
@@ -279,6 +291,7 @@ class Engine:
         elif kind == "entry" and subject in self._lookups:
             assert self.remotes
             self._lookups.remove(subject)
+            answer = answer if answer and self.steps[subject].action.stage.shares(answer["value"]) else None
             record = answer and self.results.remember(subject, answer, [(self.remotes.origins()[0], signer)])
             self._decide(self.steps[subject], record)
 

@@ -76,6 +76,6 @@ def _serve(make: Callable[[Tell], object], connection: Connection, other_end: Co
             method, args = msgpack.unpackb(requests.get())
             getattr(service, method)(*args)
     except ImportError as error:
-        tell(["down", f"the package {error.name} is missing: install buildtc[remote] or buildtc[dask]"])
+        tell(["down", f"the package {error.name} is missing: install buildtc's `dask` extra"])
     finally:
         os._exit(1)

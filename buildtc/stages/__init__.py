@@ -20,6 +20,7 @@ CHECK = _stage("check", "check", ["artifacts", "workspace.labels"], ["pydantic"]
 DOWNLOAD = _stage("download", "download", ["artifacts.blobs", "cache.scratch"], [])
 GENRULE = _stage("genrule", "genrule", ["artifacts.blobs", "cache.scratch"], [])
 IMPORT = _stage("import", "import_model", _GRAPH, ["onnx", "protobuf"], analysis=True)
+IMPORT.shares = lambda locations: not locations  # Only the model itself says which files a build reads.
 PLAN = _stage("plan", "plan", _GRAPH, ["numpy", "onnx", "protobuf"], analysis=True)
 PACK = _stage("pack", "pack", _GRAPH, ["numpy"])
 PACK.unkeyed_inputs = ("onnx", "places", "small")  # `values` stands for all that it takes from them.

@@ -115,8 +115,9 @@ class Remotes:
         place = _TRUSTED_KEYS if own_keys else f"{SETTINGS_FILE}: remote.trusted_keys"
         self.keys = _public_keys(own_keys or settings.get("trusted_keys", []), place)
         self.signs = self.upload and bool(os.environ.get(SIGNING_KEY))
+        self.guarded = bool(own_keys) or self.signs  # Then a cloned buildtc.toml may not say where results come from.
         text, place = chosen("scheduler", "scheduler")
-        self.scheduler = _scheduler(text, place, allow_plain, bool(own_keys) or self.signs) if text else None
+        self.scheduler = _scheduler(text, place, allow_plain, self.guarded) if text else None
 
     def origins(self) -> list[str]:
         return [*([self.cache.origin] if self.cache else []), *([self.scheduler] if self.scheduler else [])]
