@@ -26,19 +26,22 @@ CONTEXT_MESSAGE, CONTEXT_CPU_FEATURES, CONTEXT_BYTES = 24, 32, 40
 
 MAX_THREADS = 256
 
+BFLOAT16_FEATURE = "avx512bf16"  # No level has it, and only a target of that precision uses it.
+
 # Bit `n` of `<mod_name>_cpu_features()` is entry `n` here, so entries are only ever appended.
-# Each is LLVM's name, Linux's name, and where CPUID reports it: leaf, register (eax = 0) and bit.
+# Each is LLVM's name, Linux's name, and where CPUID reports it: leaf, subleaf, register (eax = 0) and bit.
 X86_FEATURES = (
-    ("sse3", "pni", 1, 2, 0),
-    ("ssse3", "ssse3", 1, 2, 9),
-    ("sse4.1", "sse4_1", 1, 2, 19),
-    ("sse4.2", "sse4_2", 1, 2, 20),
-    ("avx", "avx", 1, 2, 28),
-    ("fma", "fma", 1, 2, 12),
-    ("f16c", "f16c", 1, 2, 29),
-    ("avx2", "avx2", 7, 1, 5),
-    ("avx512f", "avx512f", 7, 1, 16),
-    ("avx512dq", "avx512dq", 7, 1, 17),
-    ("avx512bw", "avx512bw", 7, 1, 30),
-    ("avx512vl", "avx512vl", 7, 1, 31),
+    ("sse3", "pni", 1, 0, 2, 0),
+    ("ssse3", "ssse3", 1, 0, 2, 9),
+    ("sse4.1", "sse4_1", 1, 0, 2, 19),
+    ("sse4.2", "sse4_2", 1, 0, 2, 20),
+    ("avx", "avx", 1, 0, 2, 28),
+    ("fma", "fma", 1, 0, 2, 12),
+    ("f16c", "f16c", 1, 0, 2, 29),
+    ("avx2", "avx2", 7, 0, 1, 5),
+    ("avx512f", "avx512f", 7, 0, 1, 16),
+    ("avx512dq", "avx512dq", 7, 0, 1, 17),
+    ("avx512bw", "avx512bw", 7, 0, 1, 30),
+    ("avx512vl", "avx512vl", 7, 0, 1, 31),
+    (BFLOAT16_FEATURE, "avx512_bf16", 7, 1, 0, 5),
 )

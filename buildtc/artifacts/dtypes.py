@@ -1,15 +1,18 @@
 """The element types, by their numpy names."""
 
-ITEM_BYTES = {
+# Those that a model's file may use.
+MODEL_TYPES = {
     "bool": 1,
     **{f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)},
     **{f"float{bits}": bits // 8 for bits in (16, 32, 64)},
 }
+ITEM_BYTES = MODEL_TYPES | {"bfloat16": 2}
+PRECISIONS = ("bfloat16", "float16")  # What a float32 tensor may be stored as, when a build asks for it.
 
 
 def stored_as(dtype: str) -> str:
-    """The type in which kernels hold and compute a tensor. A bool is 0 or 1."""
-    return {"bool": "uint8", "float16": "float32"}.get(dtype, dtype)
+    """The type in which kernels compute a tensor, and store it unless a precision says otherwise. A bool is 0 or 1."""
+    return {"bool": "uint8", "float16": "float32", "bfloat16": "float32"}.get(dtype, dtype)
 
 
 def is_float(dtype: str) -> bool:

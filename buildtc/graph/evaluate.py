@@ -21,6 +21,8 @@ from buildtc.kernels.nest import Access, Apply, Axis, Constant, Nest, Position
 
 Array = NDArray[Any]
 
+_CACHED_ELEMENTS = 1 << 16  # Several passes over this many stay in the cache.
+
 
 def _divide(left: Array, right: Array) -> Any:
     """ONNX rounds an integer quotient towards zero."""
@@ -101,6 +103,18 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "cast": lambda value: value,
     "pick": lambda a, b, less, otherwise: less if a < b else otherwise,
 }
+
+
+def narrowed(array: Array, precision: str) -> Array:
+    """The bits of the nearest 16-bit floats to float32s."""
+    with np.errstate(all="ignore"):
+        if precision == "float16":
+            return array.astype(np.float16).view(np.uint16)
+        flat, bits = array.reshape(-1), np.empty(array.size, np.uint16)
+        for start in range(0, flat.size, _CACHED_ELEMENTS):
+            piece = slice(start, start + _CACHED_ELEMENTS)
+            bits[piece] = scalar.apply(_Numpy(), "to_bfloat", [flat[piece]], "uint16")
+    return bits.reshape(array.shape)
 
 
 def can_evaluate(nest: Nest) -> bool:

@@ -67,6 +67,16 @@ class Layout:
     def offset(self, access: Access) -> Expr:
         return dot(access.index, self.strides(access.tensor))
 
+    def flat(self, nest: Nest) -> Nest:
+        """With an offset in place of each index."""
+        return nest.map_accesses(lambda access: Access(access.tensor, (self.offset(access),)))
+
+    def copy_of(self, tensor: int, cause: Node) -> int:
+        """A new tensor in the same order, and after the nodes so far one that fills it."""
+        copy = self._like(tensor)
+        self._copy(cause, tensor, copy, self.order(tensor))
+        return copy
+
     def _place(self, node: Node, order: Sequence[int]) -> None:
         self._strides[node.output] = _strides(self._graph.tensors[node.output].shape, order)
         self._graph.nodes.append(node)

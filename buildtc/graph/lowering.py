@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from buildtc.artifacts.dtypes import ITEM_BYTES
+from buildtc.artifacts.dtypes import MODEL_TYPES
 from buildtc.errors import BuildtcError
 from buildtc.graph import onnx_functions
 from buildtc.graph.binding import Dims, Shapes, bind
@@ -160,5 +160,5 @@ def _check_ports(structure: Structure) -> None:
     if len(structure.inputs) + len(structure.outputs) > MAX_INPUTS_AND_OUTPUTS:
         raise BuildtcError(f"a model may have {MAX_INPUTS_AND_OUTPUTS} inputs and outputs in all. Split it.")
     for port in structure.inputs:
-        if port.dtype not in ITEM_BYTES:
+        if port.dtype not in MODEL_TYPES:
             raise BuildtcError(f"input {port.name!r} is {port.dtype}. Inputs must be numbers or bools.")

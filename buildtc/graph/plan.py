@@ -14,6 +14,7 @@ from buildtc.graph.fusion import fuse
 from buildtc.graph.joins import fold_joins
 from buildtc.graph.layout import Layout
 from buildtc.graph.lowering import lower
+from buildtc.graph.precision import narrow
 from buildtc.graph.primitives import Graph
 from buildtc.graph.recipe import Derived, Packing, Recipe
 from buildtc.graph.scopes import Policy, Scopes
@@ -50,6 +51,7 @@ def plan(
     if not graph.nodes:  # Every output is empty, but a library, a module and a program each need a kernel.
         graph.kernel_copy(graph.literal(0))
     layout = Layout(graph)
+    narrow(graph, layout, machine)
     scopes = Scopes(graph, layout, policy or Policy(), [operation.name for operation in structure.operations])
     launches, kernels = [], {}
     for node in graph.nodes:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from buildtc.artifacts.dtypes import ITEM_BYTES, stored_as
+from buildtc.artifacts.dtypes import ITEM_BYTES, MODEL_TYPES, stored_as
 from buildtc.artifacts.expressions import Condition, Dim, Expr, Undecided, as_expr, bound, product, same
 from buildtc.errors import BuildtcError
 from buildtc.graph.equal_sizes import EqualSizes
@@ -41,6 +41,11 @@ class Tensor:
     def bytes(self) -> int:
         """At most."""
         return bound(product(self.shape)) * ITEM_BYTES[self.dtype]
+
+    @property
+    def is_single(self) -> bool:
+        """Whether kernels compute it in float32."""
+        return stored_as(self.dtype) == "float32"
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ class Graph:
 
     def tensor(self, shape: Sequence[Dim], dtype: str = "float32") -> View:
         check_size(shape)
-        if dtype not in ITEM_BYTES:
+        if dtype not in MODEL_TYPES:
             raise BuildtcError(f"a {dtype} tensor is not supported. Export the model in float32.")
         shape = as_shape(shape)
         self.tensors.append(Tensor(self.origin, shape, stored_as(dtype)))

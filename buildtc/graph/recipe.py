@@ -10,8 +10,9 @@ from math import prod
 
 import numpy as np
 
-from buildtc.artifacts.dtypes import ITEM_BYTES, stored_as
-from buildtc.graph.evaluate import Array, evaluate, read
+from buildtc.artifacts.dtypes import ITEM_BYTES, PRECISIONS, stored_as
+from buildtc.errors import BuildtcError
+from buildtc.graph.evaluate import Array, evaluate, narrowed, read
 from buildtc.graph.structure import Stored
 from buildtc.kernels.nest import Access, Axis, Nest, volume
 
@@ -71,7 +72,8 @@ def pack(recipe: Recipe, weight: Callable[[int], memoryview]) -> memoryview:
             array = np.frombuffer(content, tensor.dtype, prod(tensor.shape)).reshape(tensor.shape)
             arrays[number] = array.astype(stored_as(tensor.dtype), copy=False)
         for offset, packing in entries[number]:
-            _write(packing, arrays[number], np.ndarray(packing.shape, packing.dtype, packed.data, offset))
+            source = _in_precision(arrays[number], packing.dtype) if packing.dtype in PRECISIONS else arrays[number]
+            _write(packing, source, np.ndarray(packing.shape, source.dtype, packed.data, offset))
         readers.subtract(_sources(tensor))
         for done in (number, *_sources(tensor)):
             if not readers[done]:
@@ -82,6 +84,16 @@ def pack(recipe: Recipe, weight: Callable[[int], memoryview]) -> memoryview:
 def _sources(tensor: Stored | Derived) -> set[int]:
     nests = tensor.nests if isinstance(tensor, Derived) else ()
     return {access.tensor for nest in nests for access in nest.reads()}
+
+
+def _in_precision(array: Array, precision: str) -> Array:
+    bits = narrowed(array, precision)
+    if precision == "float16" and (lost := array[(bits & 0x7FFF) == 0x7C00]).size and np.isfinite(lost).any():
+        raise BuildtcError(
+            f"a weight of {lost[np.isfinite(lost)][0]:g} is beyond float16, whose largest number is 65504. "
+            'Use precision = "bfloat16", which has the range of float32.'
+        )
+    return bits
 
 
 def _write(packing: Packing, source: Array, target: Array) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from buildtc.artifacts.expressions import dot
 from buildtc.artifacts.scopes import TEXEL
 from buildtc.graph.layout import Layout
+from buildtc.graph.precision import is_float_product
 from buildtc.graph.primitives import Graph, Node
 from buildtc.graph.recipe import Packing
 from buildtc.graph.scopes import Scopes, Texture
@@ -31,16 +32,21 @@ class Launch:
 
 def launch(graph: Graph, layout: Layout, scopes: Scopes, node: Node, machine: Machine) -> Launch:
     numbers = {node.output: 0}
-    packed: dict[int, Operand] = {}
+    packings: dict[int, Packing] = {}
 
     def numbered(access: Access) -> Access:
         return Access(numbers.setdefault(access.tensor, len(numbers)), access.index)
 
-    def schedule(nest: Nest) -> Scheduled:
-        floats = not nest.reduction or graph.tensors[nest.reduction.factors[0].tensor].dtype == "float32"
-        return machine.schedule(merged(nest).map_accesses(numbered), node.output in scopes.activations, floats)
+    def dtype_of(tensor: int) -> str:
+        return packings[tensor].dtype if tensor in packings else graph.tensors[tensor].dtype
 
-    def as_it_is(tensor: int) -> Operand:
+    def schedule(nest: Nest) -> Scheduled:
+        dtypes = tuple(dtype_of(factor.tensor) for factor in (nest.reduction.factors if nest.reduction else ()))
+        return machine.schedule(merged(nest).map_accesses(numbered), node.output in scopes.activations, dtypes)
+
+    def operand(tensor: int) -> Operand:
+        if tensor in packings:
+            return Operand(packings[tensor], scopes.weights(node, packings[tensor]))
         shape = graph.tensors[tensor].shape
         if graph.is_constant(tensor):
             return Operand(Packing(Access(tensor, whole(shape)), axes_of(shape), graph.tensors[tensor].dtype))
@@ -48,23 +54,24 @@ def launch(graph: Graph, layout: Layout, scopes: Scopes, node: Node, machine: Ma
 
     nests = []
     for logical in node.nests:
-        flat = logical.map_accesses(lambda a: Access(a.tensor, (layout.offset(a),)))
+        flat = layout.flat(logical)
         nest = in_memory_order(flat)
         factors = logical.reduction.factors if logical.reduction else ()
         if node.in_order:
             scheduled = in_order(flat.map_accesses(numbered))
         elif len(factors) == 2 and _can_pack(graph, nest, factors[1]):
-            stand_in = -1 - len(packed)  # For the packed weights, among the tensors.
-            nest, packing = _in_reading_order(nest, factors[1], stand_in, graph.tensors[factors[1].tensor].dtype)
-            scheduled, packing = _blocked(schedule(nest), packing)
-            packed[stand_in] = Operand(packing, scopes.weights(node, packing))
+            stand_in = -1 - len(packings)  # For the packed weights, among the tensors.
+            narrow = is_float_product(graph, nest) and machine.narrows(nest).weights and machine.precision
+            nest, packings[stand_in] = _in_reading_order(
+                nest, factors[1], stand_in, narrow or dtype_of(factors[1].tensor)
+            )
+            scheduled, packings[stand_in] = _blocked(schedule(nest), packings[stand_in])
         else:
             scheduled = schedule(nest)
         nests.append(scheduled)
-    operands = tuple(packed.get(tensor) or as_it_is(tensor) for tensor in numbers)
+    operands = tuple(map(operand, numbers))
     images = tuple(operand.texture.size[1] if operand.texture else 0 for operand in operands)
-    values = (operand.value for operand in operands)
-    dtypes = tuple(value.dtype if isinstance(value, Packing) else graph.tensors[value].dtype for value in values)
+    dtypes = tuple(map(dtype_of, numbers))
     dims = tuple(sorted({int(name[1:]) for scheduled in nests for name in scheduled.nest.dimensions()}))
     return Launch(node, Spec(tuple(nests), dtypes, images, dims, machine.threads(tuple(nests))), operands)
 

@@ -12,6 +12,7 @@ from buildtc.artifacts.expressions import bound
 from buildtc.kernels.nest import Nest, Reduction, volume
 from buildtc.kernels.spec import (
     ELEMENT_BYTES,
+    Narrowing,
     Rows,
     Scheduled,
     Spec,
@@ -45,11 +46,20 @@ class Cpu:
     registers: int
     l1_bytes: int
     l2_bytes: int
+    precision: str | None
+    pairs: bool  # Whether it multiplies pairs of bfloat16, at twice the rate of float32.
 
     mixes_nests = True
     copies_to_pad = True  # Each input is used many times over, so one copy costs less than the tests.
 
-    def schedule(self, nest: Nest, whole_vectors: bool, float32: bool) -> Scheduled:
+    def narrows(self, nest: Nest) -> Narrowing:
+        """Only where it is faster. A window's weights are few, and an activation that must be widened gains nothing."""
+        reduction = nest.reduction
+        if not reduction or not nest.axes or not reduction.axes or not is_outer_product(nest, reduction):
+            return Narrowing(False, False)
+        return Narrowing(True, False)
+
+    def schedule(self, nest: Nest, whole_vectors: bool, factors: tuple[str, ...]) -> Scheduled:
         return _schedule(nest, self)
 
     def threads(self, nests: tuple[Scheduled, ...]) -> int:

@@ -1,4 +1,4 @@
-"""Functions with one right answer: rounding, quotients, remainders, shifts, integer powers and float16's bits."""
+"""Functions with one right answer: rounding, quotients, remainders, shifts, integer powers and 16-bit floats."""
 
 from __future__ import annotations
 
@@ -116,3 +116,9 @@ def to_half(x: Number) -> Number:
     finite = (size < ((x.bias - 14) << x.fraction_bits)).then(tiny, (rounded >> dropped).at_most(0x7C00))
     unsigned = (size > ((2 * x.bias + 1) << x.fraction_bits)).then(0x7E00, finite)
     return (unsigned | ((x.bits >> (x.width - 16)) & 0x8000)).cast("uint16")
+
+
+def to_bfloat(x: Number) -> Number:
+    """The bits of the nearest bfloat16 to a float32, ties to even."""
+    rounded = x.bits + ((x.bits >> 16) & 1) + 0x7FFF
+    return (x.equals(x).select(rounded, x.bits | 0x400000) >> 16).cast("uint16")

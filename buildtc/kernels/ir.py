@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
+from buildtc.artifacts.dtypes import stored_as
 from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_expr, ceil_div, symbol
 from buildtc.kernels.nest import Guard
 
@@ -77,7 +78,8 @@ class Extract:
 
 @dataclass(frozen=True)
 class Load:
-    """Read `active` adjacent elements, and touch no others. The lanes after them hold `fill`."""
+    """Read `active` adjacent elements, and touch no others. The lanes after them hold `fill`.
+    A 16-bit float becomes a float32."""
 
     target: Var
     operand: int
@@ -88,7 +90,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Store:
-    """Write the first `active` lanes to adjacent elements."""
+    """Write the first `active` lanes to adjacent elements. For a 16-bit float, the nearest, with ties to even."""
 
     operand: int
     offset: Expr
@@ -208,8 +210,8 @@ class Builder:
     """Collects statements, so that a schedule reads like the loop nest that it emits."""
 
     def __init__(self, dtypes: Sequence[str]) -> None:
-        self.can_read_back = True  # Whether the kernel may read its result.
-        self.dtypes = (*dtypes, "float32")  # Of each operand, and last of shared memory.
+        self.can_read_back = dtypes[0] != "float16"  # Whether the kernel may keep any float32 in its result.
+        self.dtypes = (*map(stored_as, dtypes), "float32")  # Of each operand's values, and last of shared memory.
         self.body: list[Statement] = []
         self._numbers = count()
 

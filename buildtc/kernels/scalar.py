@@ -23,7 +23,7 @@ _FUNCTIONS: dict[str, Callable[..., Number]] = {
     "pow": exponential.power,
     "signed_as": Number.signed_as,
     **{f.__name__: f for f in (exact.nearest, exact.floor, exact.ceil, exact.from_half, exact.to_half)},
-    **{f.__name__: f for f in (exact.shift_left, exact.shift_right)},
+    **{f.__name__: f for f in (exact.shift_left, exact.shift_right, exact.to_bfloat)},
     **{name: getattr(exponential, name) for name in ("exp", "expm1", "log", "log1p", "sigmoid", "erf")},
     **{name: getattr(exponential, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
     **{name: getattr(trigonometric, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan")},

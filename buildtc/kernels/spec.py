@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from buildtc.artifacts.expressions import Dim, ceil_div
 from buildtc.kernels.nest import Axis, Index, Nest, Reduction
@@ -118,8 +118,22 @@ class Spec:
 CLASSES = (Tiling, Splitting, Staging, Rows, Scheduled, Spec)
 
 
+class Narrowing(NamedTuple):
+    """Which factors of a sum of products are worth storing in 16 bits."""
+
+    weights: bool
+    activations: bool
+
+
 class Machine(Protocol):
     """A target, as planning sees it."""
+
+    @property
+    def precision(self) -> str | None:
+        """The 16-bit type that factors may be stored as."""
+
+    def narrows(self, nest: Nest) -> Narrowing:
+        """`nest` has flat offsets, and axes in memory order."""
 
     @property
     def copies_to_pad(self) -> bool:
@@ -129,9 +143,9 @@ class Machine(Protocol):
     def mixes_nests(self) -> bool:
         """Whether a reduction can share its kernel with other nests."""
 
-    def schedule(self, nest: Nest, whole_vectors: bool, float32: bool) -> Scheduled:
+    def schedule(self, nest: Nest, whole_vectors: bool, factors: tuple[str, ...]) -> Scheduled:
         """`nest` has flat offsets and canonical axes. An image can only be written in `whole_vectors`.
-        `float32` says whether a reduction is in that type."""
+        `factors` has the type in which each factor of its reduction is stored."""
 
     def threads(self, nests: tuple[Scheduled, ...]) -> int: ...
 

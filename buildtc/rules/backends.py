@@ -26,6 +26,7 @@ class Backend:
         self._submit, self._target, self._mod_name = submit, target, mod_name
         self._kind, self._codegen = target.resolved["kind"], target.resolved["codegen"]
         self.description: dict[str, Any] = {"name": target.name, "kind": self._kind, **self._codegen}
+        self.description |= {"precision": target.precision} if target.precision else {}
 
     async def code(self, plan: Result) -> dict[str, Blob]:
         raise NotImplementedError

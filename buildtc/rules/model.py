@@ -75,8 +75,7 @@ class _Model:
         metadata = {path: files.pop(path) for path in (f"{target.name}/{METADATA}" for target in targets)}
         params = {"mod_name": self._mod_name, "targets": described, "omitted": omitted, "files": files}
         bundle = await self._submit(None, stages.BUNDLE, params, metadata)
-        kinds = {target.name: target.resolved["kind"] for target in targets}
-        return Artifact(files | bundle.outputs, kinds, omitted, self._onnx)
+        return Artifact(files | bundle.outputs, {target.name: target for target in targets}, omitted, self._onnx)
 
     def _submit(
         self, target: Target | None, stage: Stage, params: Mapping[str, Any], inputs: Mapping[str, Blob]

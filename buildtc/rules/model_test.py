@@ -20,6 +20,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# By precision. A bfloat16 has 8 bits, a float16 11, and the errors of a deep model's layers add up.
+_TOLERANCES = {None: 1e-4, "bfloat16": 1e-1, "float16": 2e-2}
+
 
 async def build_model_test(workspace: Workspace, engine: Engine, rule: Rule, dependencies: Dependencies) -> Product:
     (label,) = rule.labels("model")
@@ -32,21 +35,21 @@ async def build_model_test(workspace: Workspace, engine: Engine, rule: Rule, dep
 async def run_tests(engine: Engine, products: Mapping[Label, Product]) -> list[dict[str, Any]]:
     """For each test and target: its `label`, `target`, `status`, `message`, `seconds` and whether it was `cached`."""
     tests = [product for product in products.values() if isinstance(product, Test)]
-    kinds = {kind for test in tests for kind in test.artifact.targets.values()}
+    kinds = {target.resolved["kind"] for test in tests for target in test.artifact.targets.values()}
     devices = _devices() if kinds - {"cpu"} else ""
     started = []
     for test in tests:
-        for target, kind in test.artifact.targets.items():
-            future = engine.submit(_action(test, target, _host() if kind == "cpu" else devices))
-            started.append((test, target, future, engine.log[-1][1]))
+        for name, target in test.artifact.targets.items():
+            future = engine.submit(_action(test, name, _host() if target.resolved["kind"] == "cpu" else devices))
+            started.append((test, name, future, engine.log[-1][1]))
     verdicts = []
-    for test, target, future, step in started:
+    for test, name, future, step in started:
         try:
             verdict = (await future).value
         except BuildtcError as error:
             verdict = {"status": stages.TEST_FAILED, "message": describe(error)}
         seconds = sum(run.end_ns - run.start_ns for run in step.runs) / 1e9
-        about = {"label": str(test.rule.label), "target": target}
+        about = {"label": str(test.rule.label), "target": name}
         verdicts.append(about | verdict | {"seconds": round(seconds, 3), "cached": step.outcome == CACHED})
     return verdicts
 
@@ -58,15 +61,18 @@ def _action(test: Test, target: str, machine: object) -> Action:
     inputs |= {f"model/{name}": blob for name, blob in artifact.source.items()}
     data = {f"data/{file.path}": file for file in test.data}
     inputs |= {name: file.blob for name, file in data.items()}
-    params = {"target": target, "tolerance": rule.attributes["tolerance"], "machine": machine}
+    tolerance = rule.attributes["tolerance"]
+    tolerance = _TOLERANCES[artifact.targets[target].precision] if tolerance is None else tolerance
+    params = {"target": target, "tolerance": tolerance, "machine": machine}
     names = dict.fromkeys(inputs, str(rule.labels("model")[0])) | {name: file.path for name, file in data.items()}
     about = {"owner": str(rule.label), "target": target, "names": names}
     return Action(stages.TEST, params, inputs, place=rule.place, title=f"testing {rule.label} on {target}", about=about)
 
 
 def _host() -> object:
+    """Its features. Only this precision brings in all of them."""
     try:
-        return resolve_cpu({"cpu": "host", "triple": None})["codegen"]
+        return resolve_cpu({"cpu": "host", "triple": None, "precision": "bfloat16"})["codegen"]
     except BuildtcError:
         return os.uname().machine
 

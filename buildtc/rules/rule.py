@@ -70,16 +70,22 @@ class Policy:
 class Target:
     """`resolved` has its `kind`, the `machine` that planning sees, and the `codegen` that kernels see."""
 
-    def __init__(self, name: str, resolved: Mapping[str, Any], rule: Rule, policy: Policy | None = None) -> None:
-        self.name, self.resolved, self.rule, self.policy = name, resolved, rule, policy
+    def __init__(
+        self, name: str, resolved: Mapping[str, Any], rule: Rule, policy: Policy | None, precision: str | None
+    ) -> None:
+        self.name, self.resolved, self.rule, self.policy, self.precision = name, resolved, rule, policy, precision
 
 
 class Artifact:
-    """A built model: its files by path, the manifest among them; the kind of each target that it has; the names of
+    """A built model: its files by path, the manifest among them; the targets that it has, by name; the names of
     those that `--target` left out; and the inputs of `import` that it was made from."""
 
     def __init__(
-        self, files: Mapping[str, Blob], targets: Mapping[str, str], omitted: Sequence[str], source: Mapping[str, Blob]
+        self,
+        files: Mapping[str, Blob],
+        targets: Mapping[str, Target],
+        omitted: Sequence[str],
+        source: Mapping[str, Blob],
     ) -> None:
         self.files, self.targets, self.omitted, self.source = files, targets, omitted, source
 

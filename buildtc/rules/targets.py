@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from buildtc.artifacts.dtypes import PRECISIONS
 from buildtc.engine.engine import Engine
 from buildtc.errors import BuildtcError
 from buildtc.rules.rule import Dependencies, Policy, Product, Rule, Target
@@ -24,7 +25,7 @@ HOST = "host"
 
 
 async def build_target(workspace: Workspace, engine: Engine, rule: Rule, dependencies: Dependencies) -> Product:
-    return Target(rule.label.name, _resolve(rule, rule.kind, rule.attributes), rule, policy_of(rule, dependencies))
+    return _target(rule.label.name, rule, rule.kind, rule.attributes, policy_of(rule, dependencies))
 
 
 async def build_scope_policy(workspace: Workspace, engine: Engine, rule: Rule, dependencies: Dependencies) -> Product:
@@ -36,6 +37,7 @@ def target_names(model: Rule) -> list[str]:
 
 
 def targets_of(model: Rule, dependencies: Dependencies) -> list[Target]:
+    """A target with no precision of its own takes the model's."""
     targets: dict[str, Target] = {}
     for label in model.labels("targets"):
         target = dependencies[label]
@@ -43,8 +45,12 @@ def targets_of(model: Rule, dependencies: Dependencies) -> list[Target]:
             raise model.error(f"{label} is not a target. List cpu_target, ptx_target and opencl_target rules.")
         if target.name in targets:
             raise model.error(f"two of its targets are named {target.name!r}. Rename or remove one.")
+        if model.attributes["precision"] and not target.rule.attributes["precision"]:
+            attributes = {**target.rule.attributes, "precision": model.attributes["precision"]}
+            target = _target(target.name, target.rule, target.rule.kind, attributes, target.policy)
         targets[target.name] = target
-    return list(targets.values()) or [Target(HOST, _resolve(model, "cpu_target", {"cpu": HOST, "triple": None}), model)]
+    host = {"cpu": HOST, "triple": None, "precision": model.attributes["precision"]}
+    return list(targets.values()) or [_target(HOST, model, "cpu_target", host, None)]
 
 
 def policy_of(rule: Rule, dependencies: Dependencies) -> Policy | None:
@@ -56,8 +62,9 @@ def policy_of(rule: Rule, dependencies: Dependencies) -> Policy | None:
     return None
 
 
-def _resolve(rule: Rule, kind: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
+def _target(name: str, rule: Rule, kind: str, attributes: Mapping[str, Any], policy: Policy | None) -> Target:
+    precision = attributes["precision"] if attributes["precision"] in PRECISIONS else None
     try:
-        return RESOLVERS[kind](attributes)
+        return Target(name, RESOLVERS[kind]({**attributes, "precision": precision}), rule, policy, precision)
     except BuildtcError as error:
         raise rule.error(error) from None

@@ -18,7 +18,7 @@ import numpy as np
 from numpy import empty, ndarray
 from numpy.typing import NDArray
 
-from buildtc.artifacts.cpu_abi import STATUS_BAD_INDEX
+from buildtc.artifacts.cpu_abi import BFLOAT16_FEATURE, STATUS_BAD_INDEX
 from buildtc.artifacts.manifest import GRAPH, METADATA, WEIGHTS, library_name
 from buildtc.errors import BuildtcError
 from buildtc.runtime.backend import Request, Runner, Target, Unfit, host_array, when_dropped
@@ -109,8 +109,10 @@ class _Frame:
         self.sizes, self.pool, self.context.pool, self.process = sizes, pool, pool.address, _process
 
 
-def preference(target: Target) -> int:
-    return len(target["features"])
+def preference(target: Target) -> tuple[int, bool, bool]:
+    """The widest vectors, and among those the file's own types before a 16-bit precision."""
+    pairs = BFLOAT16_FEATURE in target["features"]
+    return len(target["features"]) - pairs, "precision" not in target, pairs
 
 
 def open_target(target: Target, request: Request) -> Runner:

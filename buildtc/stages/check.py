@@ -68,19 +68,23 @@ class _Rule(BaseModel):
     name: Annotated[str, AfterValidator(_name)]
 
 
-class CpuTarget(_Rule):
+class _Precise(_Rule):
+    precision: Literal["bfloat16", "float16", "float32"] | None = None
+
+
+class CpuTarget(_Precise):
     cpu: str = "host"
     triple: str | None = None
 
 
-class PtxTarget(_Rule):
+class PtxTarget(_Precise):
     sm: str
     ptx: Annotated[str, _matching(r"[0-9]{1,2}\.[0-9]", 'a version, such as "7.0"')] | None = None
     cubin: bool = False
     loads: _Loads = {}
 
 
-class OpenclTarget(_Rule):
+class OpenclTarget(_Precise):
     device: str | None = None
     options: Annotated[str, _matching("[ -~]*", "one line of ASCII")] = ""
     scopes: str | None = None
@@ -111,7 +115,7 @@ class Genrule(_Rule):
     remote: bool = False
 
 
-class Model(_Rule):
+class Model(_Precise):
     src: str
     targets: Annotated[list[str], Field(min_length=1)] | None = None
     dims: dict[str, _Extent] = {}
@@ -123,7 +127,7 @@ class Model(_Rule):
 class ModelTest(_Rule):
     model: str
     data: list[str] = []
-    tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1e-4
+    tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
 
 
 _RULES: dict[str, type[_Rule]] = {

@@ -70,8 +70,7 @@ class Kernels:
             shape = [from_plain(extent).evaluate(dims) for extent in value["shape"]]
             places = {f"i{dim}": index for dim, index in enumerate(np.indices(shape, sparse=True))}
             offsets = np.broadcast_to(from_plain(value["offset"]).evaluate(dims | places, np.minimum), shape)
-            dtype = np.dtype(value["dtype"])
-            yield entry, value["name"], np.asarray(np.frombuffer(memory, dtype, memory.size // dtype.itemsize)[offsets])
+            yield entry, value["name"], _elements(memory, value["dtype"], offsets)
 
     def _name(self, entry: int) -> str:
         return str(self._graph["nodes"][entry]["attrs"]["func_name"])
@@ -79,6 +78,12 @@ class Kernels:
     def _title(self, entry: int) -> str:
         nodes = [repr(name) for name in self._graph["metadata"]["onnx_nodes"][entry]]
         return f"{self._name(entry)} (step {entry - self._first}, node{'s' * (len(nodes) > 1)} {_listed(nodes)})"
+
+
+def _elements(memory: NDArray[np.uint8], dtype: str, offsets: NDArray[Any]) -> NDArray[Any]:
+    if dtype == "bfloat16":
+        return np.asarray(_elements(memory, "uint16", offsets).astype(np.uint32) << 16).view(np.float32)
+    return np.asarray(np.frombuffer(memory, dtype, memory.size // np.dtype(dtype).itemsize)[offsets])
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from buildtc.artifacts.cpu_abi import CONTEXT_DIMS, CONTEXT_ERROR, STATUS_BAD_INDEX
 from buildtc.kernels import ir
-from buildtc.toolchains.llvm_printer import Printer, constants, splat, suffix, vector_type
+from buildtc.toolchains.llvm_printer import Printer, constants, splat, stored_var, suffix, vector_type
 
 
 def print_kernel(kernel: ir.Kernel) -> str:
@@ -36,21 +36,16 @@ class _CpuPrinter(Printer):
 
     def particular(self, statement: ir.Statement) -> None:
         match statement:
-            case ir.Load(target, operand, offset, active, fill):
-                vector, address = vector_type(target), self.address(operand, offset)
-                if active == target.lanes:
-                    self.values[target] = self.emit(f"load {vector}, {address}, align 1")
-                else:
-                    args = (address, _mask(target, active), f"{vector} {splat(target, fill)}")
-                    self.values[target] = self.call(vector, f"masked.load.{suffix(target)}.p0", *args)
+            case ir.Load(target):
+                self.values[target] = self._load(statement)
             case ir.Store(operand, offset, value, active):
-                address = self.address(operand, offset)
+                dtype, address = self.kernel.dtypes[operand], self.address(operand, offset)
+                stored = self.narrowed(value, dtype)
                 if active == value.lanes:
-                    self.lines.append(f"store {self.typed(value)}, {address}, align 1")
+                    self.lines.append(f"store {stored}, {address}, align 1")
                 else:
-                    self.call(
-                        "void", f"masked.store.{suffix(value)}.p0", self.typed(value), address, _mask(value, active)
-                    )
+                    intrinsic = f"masked.store.{suffix(stored_var(value, dtype))}.p0"
+                    self.call("void", intrinsic, stored, address, _mask(value, active))
             case ir.Prefetch(operand, offset):  # For reading, into L2.
                 self.call("void", "prefetch.p0", self.address(operand, offset), "i32 0", "i32 2", "i32 1")
             case ir.Loop(_, extent):
@@ -60,3 +55,18 @@ class _CpuPrinter(Printer):
                 self.loop(statement, *(self.emit(f"udiv i64 {bound}, %parts") for bound in bounds))
             case _:
                 super().particular(statement)
+
+    def _load(self, load: ir.Load) -> str:
+        target, dtype, address = load.target, self.kernel.dtypes[load.operand], self.address(load.operand, load.offset)
+        stored, mask = stored_var(target, dtype), _mask(target, load.active)
+        vector, narrow = vector_type(stored), stored.dtype != target.dtype
+        if load.active == target.lanes:
+            return self.widened(self.emit(f"load {vector}, {address}, align 1"), target.lanes, dtype)
+        others = f"{vector} {splat(stored, 0 if narrow else load.fill)}"
+        value = self.widened(
+            self.call(vector, f"masked.load.{suffix(stored)}.p0", address, mask, others), target.lanes, dtype
+        )
+        if narrow and load.fill:
+            vector = vector_type(target)
+            return self.emit(f"select {mask}, {vector} {value}, {vector} {splat(target, load.fill)}")
+        return value

@@ -7,7 +7,7 @@ from buildtc.artifacts.cpu_abi import X86_FEATURES
 # In machine code, since llvmlite has an assembler only for the machine that it runs on.
 _CPUID = (
     "53",  # push rbx
-    "89 f8 31 c9 0f a2",  # mov eax, edi; xor ecx, ecx; cpuid
+    "89 f8 89 d1 0f a2",  # mov eax, edi; mov ecx, edx; cpuid
     "89 06 89 5e 04 89 4e 08 89 56 0c",  # eax, ebx, ecx and edx to [rsi]
     "5b c3",  # pop rbx; ret
 )
@@ -22,23 +22,21 @@ def source(architecture: str) -> str:
     if architecture != "x86_64":
         return f"{head} ret i64 0 }}"
     lines = [
-        _machine_code("void @probe.cpuid(i32, ptr)", _CPUID),
+        _machine_code("void @probe.cpuid(i32, ptr, i32)", _CPUID),
         _machine_code("i32 @probe.xgetbv()", _XGETBV),
         head,
         "entry:",
         "%registers = alloca <4 x i32>",
     ]
-    for leaf in (0, 1, 7):
+    for leaf, subleaf in sorted({(0, 0), *(feature[2:4] for feature in X86_FEATURES)}):
+        answer = f"%leaf{leaf}.{subleaf}"
         lines += [
-            f"call void @probe.cpuid(i32 {leaf}, ptr %registers)",
-            f"%leaf{leaf} = load <4 x i32>, ptr %registers",
-            *(
-                f"%leaf{leaf}.{register} = extractelement <4 x i32> %leaf{leaf}, i32 {register}"
-                for register in range(3)
-            ),
+            f"call void @probe.cpuid(i32 {leaf}, ptr %registers, i32 {subleaf})",
+            f"{answer} = load <4 x i32>, ptr %registers",
+            *(f"{answer}.{register} = extractelement <4 x i32> {answer}, i32 {register}" for register in range(3)),
         ]
     lines += [
-        *_has("%osxsave", "%leaf1.2", _OSXSAVE),
+        *_has("%osxsave", "%leaf1.0.2", _OSXSAVE),
         "br i1 %osxsave, label %ask, label %asked",
         "ask:",
         "%enabled = call i32 @probe.xgetbv()",
@@ -47,11 +45,11 @@ def source(architecture: str) -> str:
         "%saved = phi i32 [0, %entry], [%enabled, %ask]",
         "%found0 = add i64 0, 0",
     ]
-    for n, (name, _, leaf, register, bit) in enumerate(X86_FEATURES):
+    for n, (name, _, leaf, subleaf, register, bit) in enumerate(X86_FEATURES):
         lines += [
-            *_has(f"%listed{n}", f"%leaf{leaf}.{register}", 1 << bit),
+            *_has(f"%listed{n}", f"%leaf{leaf}.{subleaf}.{register}", 1 << bit),
             *_has(f"%saved{n}", "%saved", 0xE6 if name.startswith("avx512") else 0 if "sse" in name else 0x06),
-            f"%known{n} = icmp uge i32 %leaf0.0, {leaf}",
+            f"%known{n} = icmp uge i32 %leaf0.0.0, {leaf}",
             f"%present{n} = and i1 %listed{n}, %known{n}",
             f"%usable{n} = and i1 %present{n}, %saved{n}",
             f"%bit{n} = select i1 %usable{n}, i64 {1 << n}, i64 0",

@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping
 from functools import cache
 
-from buildtc.artifacts.cpu_abi import X86_FEATURES
+from buildtc.artifacts.cpu_abi import BFLOAT16_FEATURE, X86_FEATURES
 from buildtc.errors import BuildtcError, suggestion
 
 TYPE_CHECKING = False
@@ -47,6 +47,7 @@ _CPUS = {
     "znver4": (4, 32, 1024),
     "znver5": (4, 48, 1024),
 }
+_WITH_BFLOAT16 = ("sapphirerapids", "emeraldrapids", "graniterapids", "znver4", "znver5")
 
 # KiB of L1 data and L2 cache per core. All get the same instructions: Armv8.0 with NEON.
 _ARM_CPUS = {
@@ -85,7 +86,7 @@ _BASELINES = {_X86: "x86-64", _ARM: "generic"}
 
 
 def resolve_cpu(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    cpu = attributes["cpu"]
+    cpu, precision, pairs = attributes["cpu"], attributes.get("precision"), False
     architecture = _architecture(cpu, attributes["triple"])
     if cpu == "host" and architecture != os.uname().machine:
         cpu = _BASELINES[architecture]
@@ -95,12 +96,20 @@ def resolve_cpu(attributes: Mapping[str, Any]) -> dict[str, Any]:
     else:
         level, l1, l2 = _CPUS[_host_level() if cpu == "host" else cpu]
         (_, lanes, registers), features = _LEVELS[level], [feature[0] for feature in _features(level)]
+        has_pairs = "avx512_bf16" in _host_flags() if cpu == "host" else cpu in _WITH_BFLOAT16
+        pairs = precision == "bfloat16" and has_pairs and "avx512vl" in features
+        features += [BFLOAT16_FEATURE] * pairs
+        if precision == "float16" and "f16c" not in features:  # Widening each weight by hand would be far slower.
+            precision = None
     if cpu == "host":
         l1, l2 = _cache_kib(0) or l1, _cache_kib(2) or l2
     return {
         "kind": "cpu",
         "codegen": {"triple": f"{architecture}-linux-gnu", "features": features},
-        "machine": {"lanes": lanes, "registers": registers, "l1_bytes": l1 * _KIB, "l2_bytes": l2 * _KIB},
+        "machine": {
+            **{"lanes": lanes, "registers": registers, "l1_bytes": l1 * _KIB, "l2_bytes": l2 * _KIB},
+            **{"precision": precision, "pairs": pairs},
+        },
     }
 
 
@@ -123,15 +132,18 @@ def _architecture(cpu: str, triple: str | None) -> str:
     return architecture
 
 
-def _features(level: int) -> tuple[tuple[str, str, int, int, int], ...]:
+def _features(level: int) -> tuple[tuple[str, str, int, int, int, int], ...]:
     return X86_FEATURES[: [None, *(feature[0] for feature in X86_FEATURES)].index(_LEVELS[level][0])]
 
 
 @cache
-def _host_level() -> str:
+def _host_flags() -> set[str]:
     with open("/proc/cpuinfo", "rb") as lines:
-        flags = set(next(line for line in lines if line.startswith(b"flags")).decode().split())
-    level = max(level for level in _LEVELS if all(feature[1] in flags for feature in _features(level)))
+        return set(next(line for line in lines if line.startswith(b"flags")).decode().split())
+
+
+def _host_level() -> str:
+    level = max(level for level in _LEVELS if all(feature[1] in _host_flags() for feature in _features(level)))
     return f"x86-64-v{level}".removesuffix("-v1")
 
 

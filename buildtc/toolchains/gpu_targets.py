@@ -67,4 +67,5 @@ def _device(
         "busy_threads": busy,
         "asynchronous": asynchronous,
         "specialised": [attributes["loads"].get(operand) == "load_flow_only" for operand in ("lhs", "rhs")],
+        "precision": attributes["precision"],
     }

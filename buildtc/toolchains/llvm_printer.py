@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import count
 
-from buildtc.artifacts.dtypes import ITEM_BYTES
+from buildtc.artifacts.dtypes import ITEM_BYTES, PRECISIONS
 from buildtc.artifacts.expressions import Expr
 from buildtc.kernels import ir
 from buildtc.kernels.ir import Statement, Var
@@ -41,6 +41,11 @@ _ROUNDERS = {"float32": 1.5 * 2**23, "float64": 1.5 * 2**52}  # Adding one leave
 
 def element_type(dtype: str) -> str:
     return _FLOATS.get(dtype) or f"i{8 * ITEM_BYTES[dtype]}"
+
+
+def stored_var(var: Var, dtype: str) -> Var:
+    """One like it, of the type that moves to and from an operand. A 16-bit float moves as its bits."""
+    return Var(-1, var.lanes, "uint16" if dtype in PRECISIONS else var.dtype)
 
 
 def vector_type(var: Var) -> str:
@@ -97,6 +102,25 @@ class Printer:
 
     def first(self, var: Var) -> str:
         return self.emit(f"extractelement {self.typed(var)}, i32 0")
+
+    def widened(self, bits: str, lanes: int, dtype: str) -> str:
+        """What was loaded from an operand of that type, as a variable holds it."""
+        shorts, words, floats = (f"<{lanes} x {element}>" for element in ("i16", "i32", "float"))
+        if dtype == "bfloat16":
+            high = self.emit(f"shl {words} {self.emit(f'zext {shorts} {bits} to {words}')}, splat (i32 16)")
+            return self.emit(f"bitcast {words} {high} to {floats}")
+        if dtype == "float16":
+            halves = self.emit(f"bitcast {shorts} {bits} to <{lanes} x half>")
+            return self.emit(f"fpext <{lanes} x half> {halves} to {floats}")
+        return bits
+
+    def narrowed(self, var: Var, dtype: str) -> str:
+        """What to store in an operand of that type, with its own type."""
+        if dtype not in PRECISIONS:
+            return self.typed(var)
+        narrow, shorts = f"<{var.lanes} x {'half' if dtype == 'float16' else 'bfloat'}>", f"<{var.lanes} x i16>"
+        rounded = self.emit(f"fptrunc {self.typed(var)} to {narrow}")
+        return f"{shorts} {self.emit(f'bitcast {narrow} {rounded} to {shorts}')}"
 
     def _resize(self, value: str, source: str, target: str) -> str:
         return (

@@ -9,6 +9,7 @@ from itertools import chain, product
 from math import gcd, prod
 from typing import NamedTuple
 
+from buildtc.artifacts.dtypes import stored_as
 from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_dim, bound, ceil_div, maximum
 from buildtc.artifacts.expressions import product as multiplied
 from buildtc.kernels.gpu.contraction import VECTOR, Product, shared_size
@@ -17,6 +18,7 @@ from buildtc.kernels.nest import Axis, Nest, Reduction, volume
 from buildtc.kernels.rows import row_tasks
 from buildtc.kernels.spec import (
     ELEMENT_BYTES,
+    Narrowing,
     Rows,
     Scheduled,
     Spec,
@@ -54,14 +56,18 @@ class Gpu:
     busy_threads: int
     asynchronous: bool
     specialised: tuple[bool, bool]
+    precision: str | None
 
     mixes_nests = False
     copies_to_pad = False  # A test is cheap beside a load, and a launch is not.
 
-    def schedule(self, nest: Nest, whole_vectors: bool, float32: bool) -> Scheduled:
+    def narrows(self, nest: Nest) -> Narrowing:
+        return Narrowing(False, False)
+
+    def schedule(self, nest: Nest, whole_vectors: bool, factors: tuple[str, ...]) -> Scheduled:
         if nest.row:
             return Scheduled(nest, _rows(nest, self, whole_vectors))
-        if not float32:  # Shared memory holds nothing else.
+        if any(stored_as(dtype) != "float32" for dtype in factors):  # Shared memory holds nothing else.
             nest = with_lane_axis(nest, across=False)
             return Scheduled(nest, _tiling(nest, self))
         return _schedule(nest, self, whole_vectors)

@@ -14,7 +14,8 @@ class ImageBuilder(Builder):
 
     def __init__(self, dtypes: Sequence[str], widths: Sequence[int]) -> None:
         super().__init__(dtypes)
-        self._widths, self.can_read_back = widths, not widths[0]
+        self._widths = widths
+        self.can_read_back &= not widths[0]
 
     def load(self, operand: int, offset: Expr, lanes: int = 1, active: int = 1, fill: float = 0.0) -> Var:
         if operand == SHARED or not self._widths[operand]:
