@@ -20,7 +20,9 @@ from buildtc.graph.recipe import Derived, Packing, Recipe
 from buildtc.graph.scopes import Policy, Scopes
 from buildtc.graph.specs import Launch, Operand, launch
 from buildtc.graph.structure import Stored, Structure
+from buildtc.graph.winograd import use_winograd
 from buildtc.kernels.codec import encode
+from buildtc.kernels.cpu import Cpu
 from buildtc.kernels.spec import ELEMENT_BYTES, Machine
 
 
@@ -46,6 +48,8 @@ def plan(
     """With a policy, the target allocates buffers and images one by one. With none, it has a single workspace."""
     graph = lower(structure, dims, shapes, machine.copies_to_pad)
     fold_scales(graph)
+    if isinstance(machine, Cpu):
+        use_winograd(graph, machine)
     fuse(graph)
     fold_joins(graph, machine.mixes_nests)
     if not graph.nodes:  # Every output is empty, but a library, a module and a program each need a kernel.

@@ -33,7 +33,7 @@ def narrow(graph: Graph, layout: Layout, machine: Machine) -> None:
     for node in nodes:
         nests = list(node.nests)
         for number, nest in enumerate(nests):
-            if node.in_order or not nest.reduction or not is_float_product(graph, nest):
+            if node.in_order or node.full_precision or not nest.reduction or not is_float_product(graph, nest):
                 continue
             if not machine.narrows(in_memory_order(layout.flat(nest))).activations:
                 continue

@@ -57,6 +57,7 @@ class Node:
     channel: int | None = None  # The dimension of the result that vectors should run along.
     in_order: bool = False
     windowed: bool = False
+    full_precision: bool = False  # Whether its factors stay in float32, whatever precision the build asks for.
 
     @property
     def output(self) -> int:
@@ -190,6 +191,11 @@ class Graph:
         """Fills a new `tensor` by running the nests, and the points of each, one after the other on one thread.
         They may read the result, and write an element again. Scatters and sorts are made of this."""
         return self._add(result, nests, in_order=True)
+
+    def derive(self, result: View, nests: Sequence[Nest]) -> View:
+        """Fills a new `tensor` in the weight recipe, by exact nests that read only constants."""
+        self.derived[result.access.tensor] = Node((self.origin,), tuple(nests))
+        return result
 
     def assemble(self, shape: Sequence[Dim], pieces: Sequence[tuple[Sequence[Dim], View]]) -> View:
         """A tensor made of views, each with its first element at the given corner. They must cover it."""

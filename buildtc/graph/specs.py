@@ -61,7 +61,8 @@ def launch(graph: Graph, layout: Layout, scopes: Scopes, node: Node, machine: Ma
             scheduled = in_order(flat.map_accesses(numbered))
         elif len(factors) == 2 and _can_pack(graph, nest, factors[1]):
             stand_in = -1 - len(packings)  # For the packed weights, among the tensors.
-            narrow = is_float_product(graph, nest) and machine.narrows(nest).weights and machine.precision
+            can_narrow = is_float_product(graph, nest) and not node.full_precision
+            narrow = can_narrow and machine.narrows(nest).weights and machine.precision
             nest, packings[stand_in] = _in_reading_order(
                 nest, factors[1], stand_in, narrow or dtype_of(factors[1].tensor)
             )

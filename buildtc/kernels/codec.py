@@ -7,7 +7,7 @@ from typing import Any
 import msgpack
 
 from buildtc.artifacts.expressions import Expr, from_plain, to_plain
-from buildtc.kernels.nest import Access, Along, Apply, Axis, Constant, Guard, Index, Nest, Position, Reduction
+from buildtc.kernels.nest import Access, Along, Apply, Axis, Constant, Guard, Index, Mix, Nest, Position, Reduction
 
 _TAG = ""
 
@@ -21,7 +21,7 @@ def decode(data: bytes | memoryview, *classes: type) -> Any:
     """The inverse of `encode`. It builds only the parts of a nest and the given dataclasses."""
     known = {
         cls.__name__: cls
-        for cls in (Access, Along, Apply, Axis, Constant, Guard, Index, Nest, Position, Reduction, *classes)
+        for cls in (Access, Along, Apply, Axis, Constant, Guard, Index, Mix, Nest, Position, Reduction, *classes)
     }
 
     def revive(record: dict[str, Any]) -> object:

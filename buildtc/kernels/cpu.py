@@ -12,6 +12,7 @@ from buildtc.artifacts.expressions import bound
 from buildtc.kernels.nest import Nest, Reduction, volume
 from buildtc.kernels.spec import (
     ELEMENT_BYTES,
+    PAGE_BYTES,
     Narrowing,
     Rows,
     Scheduled,
@@ -24,10 +25,8 @@ from buildtc.kernels.spec import (
     with_lane_axis,
 )
 
-_PAGE_BYTES = 4096
-
 # What recent x86 cores have in common.
-_FMAS_PER_CYCLE = 2
+FMAS_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
 _L1_WAYS = 8
@@ -76,13 +75,17 @@ def useful_parts(spec: Spec) -> int:
             continue
         along = nest.reduction.axes[-1] if nest.reduction and tiling.across else nest.axes[-1]
         vectors += (nest.work + 4 * bound(volume(nest.axes))) / min(tiling.lanes, along.most) * bool(tiling.shared)
-    return max(1, int(vectors / _FMAS_PER_CYCLE / _CYCLES_PER_PART))
+    return max(1, int(vectors / FMAS_PER_CYCLE / _CYCLES_PER_PART))
 
 
 @cache
 def _schedule(nest: Nest, machine: Cpu) -> Scheduled:
     if nest.row:
-        return Scheduled(nest, Rows(machine.lanes))
+        short = nest.row == nest.axes[-1] and nest.row.most * _FMA_LATENCY * ELEMENT_BYTES <= machine.l1_bytes
+        several = len(nest.axes) > 1 and nest.axes[-2].most >= 2 * _FMA_LATENCY
+        return Scheduled(nest, Rows(machine.lanes, together=_FMA_LATENCY if short and several else 1))
+    if nest.reduction and nest.reduction.mixes:
+        return _transform(nest, nest.reduction, machine)
     reduction, across = nest.reduction, better_across(nest)
     nest = with_lane_axis(nest, across)
     if reduction is None or across or not reduction.axes:
@@ -138,9 +141,9 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
         panel = depth * vectors * vector_bytes
         bandwidth = _L2_BYTES_PER_CYCLE if panel <= machine.l2_bytes * 0.6 else _L3_BYTES_PER_CYCLE
         loads = (rows + vectors) / _LOADS_PER_CYCLE
-        if row_bytes % _PAGE_BYTES == 0 and rows > _L1_WAYS:  # The rows evict each other from L1.
+        if row_bytes % PAGE_BYTES == 0 and rows > _L1_WAYS:  # The rows evict each other from L1.
             loads *= 2
-        step = max(rows * vectors / _FMAS_PER_CYCLE, loads, _FMA_LATENCY, vectors * vector_bytes / bandwidth)
+        step = max(rows * vectors / FMAS_PER_CYCLE, loads, _FMA_LATENCY, vectors * vector_bytes / bandwidth)
         # Loads that fit beside the arithmetic still cost a little, and so does the loop itself.
         streamed = vectors * (panel > machine.l1_bytes / 2)
         return depth * (step + (loads + streamed) / 10 + 0.25) + rows * vectors + _TILE_OVERHEAD_CYCLES
@@ -169,6 +172,14 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
     varying = [position for position, axis in enumerate(nest.axes) if weights.uses(axis)]
     order = varying + [position for position in range(len(nest.axes)) if position not in varying]
     return replace(_tiling(nest, machine, tile, order), prefetch=height * width > y * x)
+
+
+def _transform(nest: Nest, reduction: Reduction, machine: Cpu) -> Scheduled:
+    """A tile has every row of each matrix, so the rows are known in the code, and share their loads."""
+    nest = with_lane_axis(nest, across=any(mix.row.uses(nest.axes[-1].name) for mix in reduction.mixes))
+    rows = {axis.name: len(mix.matrix) for mix in reduction.mixes for axis in nest.axes if mix.row.uses(axis.name)}
+    tile = (*(rows.get(axis.name, 1) for axis in nest.axes[:-1]), machine.lanes)
+    return Scheduled(nest, _tiling(nest, machine, tile))
 
 
 def _window(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:

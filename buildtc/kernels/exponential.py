@@ -46,24 +46,28 @@ def _ln2_parts(x: Number) -> tuple[float, float]:
     return series.split(series.ln2(), x.by_width(15, 40))
 
 
-def _power_of_two(exponent: Number) -> Number:
-    """For a whole exponent of a normal number. The sum holds the biased exponent in its lowest bits."""
-    shift = exponent.fraction_bits
-    return ((exponent + (2.0**shift + exponent.bias)).bits << shift).bitcast(exponent.dtype)
+def _anchor(x: Number, bias: int) -> float:
+    """Added to a number, it rounds it to a whole exponent, which plus the bias is then in the lowest bits."""
+    return float(2**x.fraction_bits + bias)
 
 
-def _scaled(value: Number, exponent: Number) -> Number:
-    """Scaling in two halves keeps each power of two in range."""
-    half = exponent.compute("round", exponent * 0.5)
-    return value * _power_of_two(half) * _power_of_two(exponent - half)
+def _power_of_two(anchored: Number) -> Number:
+    """For the exponent of a normal number, anchored with one bias."""
+    return (anchored.bits << anchored.fraction_bits).bitcast(anchored.dtype)
 
 
-def _exp_parts(x: Number) -> tuple[Number, Number, Number]:
-    """n, r and q, where exp(x) is 2**n * (1 + r * q)."""
-    high, low = _ln2_parts(x)
-    exponent = x.compute("round", x * (1 / _LN2))
+def _scaled(value: Number, anchored: Number) -> Number:
+    """For an exponent anchored with two biases. Scaling in two halves keeps each power of two in range."""
+    half = anchored.bits >> 1 << value.fraction_bits
+    return value * half.bitcast(value.dtype) * ((anchored.bits << value.fraction_bits) - half).bitcast(value.dtype)
+
+
+def _exp_parts(x: Number, bias: int) -> tuple[Number, Number, Number]:
+    """n, anchored, r and q, where exp(x) is 2**n * (1 + r * q)."""
+    (high, low), anchored = _ln2_parts(x), x.fma(1 / _LN2, _anchor(x, bias))
+    exponent = anchored - _anchor(x, bias)
     rest = exponent.fma(-low, exponent.fma(-high, x))
-    return exponent, rest, rest.polynomial([1.0, *series.polynomial(_exp_series, -_REST, _REST, x.by_width(5, 11))])
+    return anchored, rest, rest.polynomial([1.0, *series.polynomial(_exp_series, -_REST, _REST, x.by_width(5, 11))])
 
 
 def _exp_limits(x: Number) -> tuple[int, int]:
@@ -74,13 +78,13 @@ def _exp_limits(x: Number) -> tuple[int, int]:
 def exp(x: Number, halved: bool = False) -> Number:
     # A CPU is slow to underflow, so masked scores in a softmax get their 0 by selection.
     least, most = _exp_limits(x)
-    exponent, rest, slope = _exp_parts((x < least).then(0, x).at_most(most))
+    exponent, rest, slope = _exp_parts((x < least).then(0, x).at_most(most), 2 * x.bias)
     return (x < least).then(0, _scaled(rest.fma(slope, 1), exponent - 1 if halved else exponent))
 
 
 def _moderate_expm1(x: Number) -> Number:
     """For where exp(x) is a normal number."""
-    exponent, rest, slope = _exp_parts(x)
+    exponent, rest, slope = _exp_parts(x, x.bias)
     scale = _power_of_two(exponent)
     return (rest * slope).fma(scale, scale - 1)
 
@@ -90,8 +94,10 @@ def expm1(x: Number) -> Number:
 
 
 def sigmoid(x: Number) -> Number:
-    power = exp(-abs(x))
-    return (x < 0).then(power, 1) / (power + 1)
+    """Both sides of the quotient are scaled down, so that the divisor is finite as long as the result is not 0."""
+    down = 64
+    exponent, rest, slope = _exp_parts((-x).at_least(-40).at_most((x.bias + 1 + down) * _LN2), x.bias - down)
+    return 2.0**-down / rest.fma(slope, 1).fma(_power_of_two(exponent), 2.0**-down)
 
 
 def tanh(x: Number) -> Number:
@@ -211,13 +217,14 @@ def _wide_log(x: Number) -> _Wide:
 def _wide_exp(x: _Wide) -> Number:
     """Close enough that a power which is a number of the type comes out as just that."""
     total, (high, low) = x.high + x.low, _ln2_parts(x.high)
-    exponent = total.compute("round", total * (1 / _LN2))
+    anchored = total.fma(1 / _LN2, _anchor(total, 2 * total.bias))
+    exponent = anchored - _anchor(total, 2 * total.bias)
     rest = _Wide.of(exponent.fma(-high, x.high), exponent.fma(-low, x.low))
     plain = rest.high + rest.low
     curve = plain * plain * plain.polynomial(series.polynomial(_exp_series, -_REST, _REST, total.by_width(6, 12)))
     first = _Wide.of(1, rest.high)
     least, most = _exp_limits(total)
-    value = _scaled(first.high + (first.low + rest.low + curve), exponent)
+    value = _scaled(first.high + (first.low + rest.low + curve), anchored)
     return (total < least).then(0, (total > most).then(math.inf, value))
 
 

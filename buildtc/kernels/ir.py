@@ -7,14 +7,17 @@ A GPU kernel runs on a one-dimensional grid, and finds its place in the symbols 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, zip_longest
+from typing import TypeVar
 
 from buildtc.artifacts.dtypes import stored_as
 from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_expr, ceil_div, symbol
 from buildtc.kernels.nest import Guard
+
+T = TypeVar("T")
 
 THREAD, GROUP = "thread", "group"
 COMPARISONS = ("less", "less_equal", "equal")
@@ -206,6 +209,18 @@ class Kernel:
     body: list[Statement]
 
 
+def _interleaved(bodies: Sequence[list[Statement]]) -> Iterator[Statement]:
+    """Equal loops that meet become one."""
+    for turn in zip_longest(*bodies):
+        loops = [statement for statement in turn if isinstance(statement, Loop)]
+        if len(loops) == len(turn) and len({loop.extent for loop in loops}) == 1:
+            first, *others = loops
+            names = (Let(other.name, symbol(first.name, first.extent)) for other in others)
+            yield Loop(first.name, first.extent, first.shared, [*names, *_interleaved([loop.body for loop in loops])])
+        else:
+            yield from filter(None, turn)
+
+
 class Builder:
     """Collects statements, so that a schedule reads like the loop nest that it emits."""
 
@@ -244,6 +259,18 @@ class Builder:
         """This thread's turns at `range(count)`, which `threads` threads take one by one."""
         with self.loop(ceil_div(count, threads)) as turn, self.within(turn * threads + thread, count) as number:
             yield number
+
+    def interleave(self, tasks: Iterable[Callable[[], T]]) -> list[T]:
+        """Emits tasks that share no variable and no stored element, a statement of each in turn. A processor looks
+        only so far ahead, and in one long formula it finds nothing to do while it waits for each result."""
+        outer, bodies, results = self.body, [], []
+        for task in tasks:
+            self.body = []
+            results.append(task())
+            bodies.append(self.body)
+        self.body = outer
+        outer += _interleaved(bodies)
+        return results
 
     def let(self, value: Expr, limit: Dim) -> Expr:
         """Name a value that the caller knows to lie in `range(limit)`."""

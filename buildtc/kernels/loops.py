@@ -13,6 +13,7 @@ from buildtc.kernels.ir import Builder, Var
 from buildtc.kernels.nest import Guard, Nest, Reduction, volume
 from buildtc.kernels.spec import ELEMENT_BYTES, LINE_BYTES, Tiling
 from buildtc.kernels.tile import Place, Point, Tile
+from buildtc.kernels.transform import transformed
 from buildtc.kernels.vectors import LANE
 
 
@@ -117,6 +118,8 @@ class _Loops:
         tile = Tile(ir, self._nest, lanes, points)
         if reduction is None:
             tile.finish([])
+        elif reduction.mixes:
+            tile.finish_partial(reduction, transformed(ir, reduction, lanes, points))
         elif tiling.across:
             totals = [tile.empty(reduction, tiling.lanes) for _ in points]
             self._reduce_across(tile, reduction, totals)

@@ -92,15 +92,32 @@ class Guard:
         return Guard(self.value.substitute(values), self.limit)
 
 
+Matrix = tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The factor `matrix[row][column]`. The row goes by one of the nest's axes, and the column is a reduced one."""
+
+    row: Expr
+    column: Expr
+    matrix: Matrix
+
+    def substitute(self, values: Mapping[str, Expr]) -> Mix:
+        return Mix(self.row.substitute(values), self.column.substitute(values), self.matrix)
+
+
 @dataclass(frozen=True)
 class Reduction:
-    """`initial` combined with the product of the factors, at each point of `axes` where the guards hold."""
+    """`initial` combined with the product of the factors, at each point of `axes` where the guards hold.
+    A sum of one factor may have a mix for each of its axes, which makes it a separable linear transform."""
 
     combine: str  # "add", "mul", "max" or "min"
     axes: tuple[Axis, ...]
     factors: tuple[Access, ...]
     guards: tuple[Guard, ...] = ()
     initial: Access | None = None
+    mixes: tuple[Mix, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -193,7 +210,9 @@ class Nest:
             yield from access.index
         yield from (step.position for step in self.steps if isinstance(step, Along))
         yield from (step.value for step in self.steps if isinstance(step, Position))
-        yield from (guard.value for guard in (self.reduction.guards if self.reduction else ()))
+        if reduction := self.reduction:
+            yield from (guard.value for guard in reduction.guards)
+            yield from (position for mix in reduction.mixes for position in (mix.row, mix.column))
 
     def dimensions(self) -> set[str]:
         """The run-time dimensions that it depends on."""
@@ -250,5 +269,6 @@ class Nest:
         nest = replace(nest, steps=tuple(steps))
         if reduction := nest.reduction:
             guards = tuple(guard.substitute(values) for guard in reduction.guards)
-            return nest.with_reduction(replace(reduction, guards=guards))
+            mixes = tuple(mix.substitute(values) for mix in reduction.mixes)
+            return nest.with_reduction(replace(reduction, guards=guards, mixes=mixes))
         return nest

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from buildtc.artifacts.expressions import Dim, Expr, as_expr, ceil_div, product, symbol, unravel
+from buildtc.artifacts.expressions import Dim, Expr, as_dim, as_expr, ceil_div, product, symbol, unravel
 from buildtc.kernels import scalar, vectors
 from buildtc.kernels.gpu.reduction import combine_parts
 from buildtc.kernels.ir import GROUP, SHARED, THREAD, Builder, Var
@@ -26,6 +26,8 @@ def row_tasks(nest: Nest, rows: Rows) -> dict[str, Dim]:
     """How many tasks there are along each axis but the row's. Vectors run along the last axis, whichever it is."""
     counts = {axis.name: axis.extent for axis in nest.axes[:-1]}
     counts[nest.axes[-1].name] = ceil_div(nest.axes[-1].extent, rows.lanes)
+    if rows.together > 1:
+        counts[nest.axes[-2].name] = ceil_div(nest.axes[-2].extent, rows.together)
     assert nest.row
     del counts[nest.row.name]
     return counts
@@ -36,6 +38,9 @@ def emit_rows(ir: Builder, nest: Nest, rows: Rows) -> None:
     total = product(counts.values())
     with ir.loop(total, shared=True) if rows.threads == 1 else ir.within(symbol(GROUP, total), total) as task:
         place = dict(zip(counts, map(ir.let, unravel(task, list(counts.values())), counts.values()), strict=True))
+        if rows.together > 1:
+            _emit_together(ir, nest, rows, place)
+            return
         if last == nest.row:
             _Row(ir, nest, rows, place, lanes).emit()
             return
@@ -46,6 +51,20 @@ def emit_rows(ir: Builder, nest: Nest, rows: Rows) -> None:
         for start, active in left_overs(ir, last.extent, lanes):
             with ir.when(Guard(vector - whole, 1)):
                 _Row(ir, nest, rows, place | {last.name: start + symbol(LANE, active)}, active).emit()
+
+
+def _emit_together(ir: Builder, nest: Nest, rows: Rows, place: Place) -> None:
+    axis, count = nest.axes[-2], rows.together
+    task, whole = place[axis.name], axis.extent // count
+
+    def row(position: Expr) -> _Row:
+        return _Row(ir, nest, rows, {**place, axis.name: position}, rows.lanes)
+
+    with ir.within(task, whole) as number:
+        ir.interleave(row(number * count + step).emit for step in range(count))
+    if as_dim(axis.extent % count) != 0:
+        with ir.when(Guard(task - whole, 1)), ir.loop(axis.extent % count) as step:
+            row(step + whole * count).emit()
 
 
 class _Row:

@@ -35,6 +35,11 @@ def identity(combine: str, dtype: str) -> float:
     return {"add": 0, "mul": 1, "max": least, "min": greatest}[combine]
 
 
+def is_function(op: str) -> bool:
+    """Whether it takes many of the IR's operations, or one that is slow."""
+    return op in _FUNCTIONS
+
+
 def apply(ir: Calculator, op: str, args: Sequence[T], dtype: str) -> T:
     """On the variables of an `ir.Builder`, or on the values of another calculator."""
     if op in _FUNCTIONS:

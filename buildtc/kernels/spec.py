@@ -11,6 +11,7 @@ from buildtc.kernels.nest import Axis, Index, Nest, Reduction
 
 ELEMENT_BYTES = 4  # Of float32, which the schedules are tuned for.
 LINE_BYTES = 64
+PAGE_BYTES = 4096  # Addresses that differ by a multiple of this share a set of the L1 cache.
 
 _MAX_UNROLLED_TAPS = 11  # Longer windows stay loops, which bounds code size and compile time.
 
@@ -86,6 +87,7 @@ class Rows:
 
     lanes: int
     threads: int = 1
+    together: int = 1  # Rows that a CPU works on side by side, since each pass must wait for the one before.
 
     @property
     def columns(self) -> int:

@@ -7,6 +7,7 @@ share one load, and that alone makes a contraction an outer product and a window
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from buildtc.artifacts.expressions import Expr
@@ -15,6 +16,8 @@ from buildtc.kernels.ir import Builder, Var
 from buildtc.kernels.nest import Access, Along, Apply, Constant, Guard, Index, Nest, Position, Reduction
 
 Place = Mapping[str, Expr]  # A value for each axis.
+
+_INTERLEAVED = 4  # Points whose formulas are evaluated side by side.
 
 
 class Point(NamedTuple):
@@ -29,6 +32,10 @@ class _Term(NamedTuple):
 
     offsets: list[Expr]
     point: int
+
+
+def has_long_formula(nest: Nest) -> bool:
+    return any(isinstance(step, Apply) and scalar.is_function(step.op) for step in nest.steps)
 
 
 class Tile:
@@ -86,18 +93,31 @@ class Tile:
     def finish(self, totals: Sequence[Var]) -> None:
         # Column by column, so that few of the values shared down a column are live at once.
         column = self._nest.axes[-1].name
-        for number, point in sorted(enumerate(self._points), key=lambda pair: pair[1].place[column].constant):
-            values: list[Var] = []
-            for step in self._nest.steps:
-                if isinstance(step, Index):
-                    value = scalar.in_range(self._ir, values[step.arg], step.size, step.checked)
-                    point = Point({**point.place, step.name: self._ir.to_index(value, step.size)}, point.active)
-                    values.append(value)
-                else:
-                    assert not isinstance(step, Along)
-                    values.append(totals[number] if isinstance(step, Reduction) else self.value(step, values, point))
+        numbers = sorted(range(len(self._points)), key=lambda number: self._points[number].place[column].constant)
+        together = _INTERLEAVED if has_long_formula(self._nest) else 1
+        for start in range(0, len(numbers), together):
+            group = numbers[start : start + together]
+            self._finish([self._points[n] for n in group], [totals[n] for n in group] if totals else [])
+
+    def _finish(self, points: list[Point], totals: list[Var]) -> None:
+        ir, steps = self._ir, self._nest.steps
+        values: list[list[Var]] = [[] for _ in points]  # Of each step so far, at each point.
+        for step in steps:
+            assert not isinstance(step, Along)
+            if isinstance(step, Index):
+                results = [scalar.in_range(ir, earlier[step.arg], step.size, step.checked) for earlier in values]
+                for number, (place, active) in enumerate(points):
+                    points[number] = Point({**place, step.name: ir.to_index(results[number], step.size)}, active)
+            elif isinstance(step, Reduction):
+                results = totals
+            else:
+                tasks = [partial(self.value, step, *pair) for pair in zip(values, points, strict=True)]
+                results = ir.interleave(tasks) if isinstance(step, Apply) else [task() for task in tasks]
+            for earlier, result in zip(values, results, strict=True):
+                earlier.append(result)
+        for earlier, point in zip(values, points, strict=True):
             store = self._nest.store.substitute(point.place)
-            vectors.store(self._ir, store.tensor, store.offset, values[-1], point.active)
+            vectors.store(ir, store.tensor, store.offset, earlier[-1], point.active)
 
     def value(
         self, step: Access | Apply | Constant | Position, earlier: Sequence[Var] | Mapping[int, Var], point: Point

@@ -34,6 +34,7 @@ _INTRINSICS = {
     "i": {"max": "smax", "min": "smin"},
     "u": {"max": "umax", "min": "umin"},
 }
+_EXTREMES = ("max", "min")  # Of 0 and -0 they give either: ordering the two would treble their cost on x86.
 _FLOAT_REDUCTIONS = {"add": "fadd", "mul": "fmul", "max": "fmaximum", "min": "fminimum"}
 _INDEX_INSTRUCTIONS = {"add": "add nsw", "mul": "mul nsw", "div": "udiv", "below": "icmp ult"}
 _ROUNDERS = {"float32": 1.5 * 2**23, "float64": 1.5 * 2**52}  # Adding one leaves no fraction bits.
@@ -206,7 +207,8 @@ class Printer:
         if instruction := _INSTRUCTIONS[family].get(op, op if op in _SAME_FOR_INTEGERS else None):
             return self.emit(f"{instruction} {vector} {args[0]}, {args[1]}")
         if op in _INTRINSICS[family]:
-            return self.call(vector, f"{_INTRINSICS[family][op]}.{suffix(target)}", *(f"{vector} {a}" for a in args))
+            name, flags = f"{_INTRINSICS[family][op]}.{suffix(target)}", "nsz " * (family == "f" and op in _EXTREMES)
+            return self.call(vector, name, *(f"{vector} {a}" for a in args), flags=flags)
         if op in _COMPARISONS[family] or op == "pick":
             test = self.emit(f"{_COMPARISONS[family]['less' if op == 'pick' else op]} {vector} {args[0]}, {args[1]}")
             if op == "pick":
@@ -257,7 +259,8 @@ class Printer:
         name = _FLOAT_REDUCTIONS[combine] if floats else _INTRINSICS[source.dtype[0]].get(combine, combine)
         start = [f"{element} {'-0.0' if name == 'fadd' else '1.0'}"] * (name in ("fadd", "fmul"))
         intrinsic = f"vector.reduce.{name}.{suffix(source)}"
-        scalar = self.call(element, intrinsic, *start, self.typed(source), flags="reassoc " * floats)
+        flags = ("reassoc " + "nsz " * (combine in _EXTREMES)) * floats
+        scalar = self.call(element, intrinsic, *start, self.typed(source), flags=flags)
         return self.emit(f"insertelement <1 x {element}> poison, {element} {scalar}, i32 0")
 
     def _start(self, label: str) -> None:
