@@ -25,6 +25,7 @@ CONTEXT_POOL, CONTEXT_DIMS, CONTEXT_ERROR, CONTEXT_ERROR_STEP = 0, 8, 16, 20
 CONTEXT_MESSAGE, CONTEXT_CPU_FEATURES, CONTEXT_BYTES = 24, 32, 40
 
 MAX_THREADS = 256
+SCRATCH_BYTES = 512 << 10  # The most that a kernel uses of its thread's own memory.
 
 BFLOAT16_FEATURE = "avx512bf16"  # No level has it, and only a target of that precision uses it.
 

@@ -86,7 +86,8 @@ def _cpu_kernel() -> tuple[Callable[..., None], int, int]:
         file.write(linker.link_library([llvm.compile_object(source, codegen["triple"], codegen["features"])]))
         file.flush()
         function = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")[KERNEL]
-    function.restype, function.argtypes = None, (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
+    function.restype, function.argtypes = None, (pointer, number, number, pointer, pointer, number)
     return function, lanes, count
 
 
@@ -96,7 +97,7 @@ def _cpu_peak(threads: int) -> float:
     def work(points: int) -> tuple[float, float]:
         memory = np.ones(points * lanes, np.float32)
         operands, start = (ctypes.c_void_p * 1)(memory.ctypes.data), time.perf_counter()
-        function(operands, 0, _POINTS // points, None)
+        function(operands, 0, _POINTS // points, None, None, 0)
         return start, time.perf_counter()
 
     def launch(points: int) -> float:

@@ -25,14 +25,16 @@ def details(plan: Plan, structure: Structure) -> dict[str, Any]:
             name, view = held[step.node.output]
             value = {"name": name, "dtype": step.spec.dtypes[0], "shape": list(map(to_plain, view.shape))}
             value["offset"] = to_plain(plan.layout.offset(view.access))
-        flops = to_plain(sum(map(_flops, step.node.nests)))
+        flops = to_plain(sum(_flops(nest) for node in (*step.node.earlier, step.node) for nest in node.nests))
         steps.append({"op_types": [op_types.get(n, "") for n in step.node.names], "flops": flops, "value": value})
     return {"specs": plan.kernels, "steps": steps}
 
 
 def _flops(nest: Nest) -> Dim:
     each: Dim = sum(_FLOPS.get(s.op, 1) if isinstance(s, Apply) else isinstance(s, Along) for s in nest.steps)
-    if reduction := nest.reduction:
+    if (reduction := nest.reduction) and reduction.mixes:
+        each += sum(len(mix.matrix[0]) for mix in reduction.mixes)  # One axis at a time, and half of it zeros.
+    elif reduction:
         each += volume(reduction.axes) * len(reduction.factors)
     return volume(nest.axes) * each
 

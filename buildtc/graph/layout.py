@@ -7,7 +7,7 @@ a kernel needs another.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
 
@@ -76,6 +76,14 @@ class Layout:
         copy = self._like(tensor)
         self._copy(cause, tensor, copy, self.order(tensor))
         return copy
+
+    def part_of(self, tensor: int, sizes: Mapping[int, int]) -> int:
+        """A new tensor in the same order, with other sizes for some dimensions."""
+        part, whole_one = self._like(tensor), self._graph.tensors[tensor]
+        shape = tuple(sizes.get(dim, size) for dim, size in enumerate(whole_one.shape))
+        self._graph.tensors[part] = replace(whole_one, shape=shape)
+        self._strides[part] = _strides(shape, self.order(tensor))
+        return part
 
     def _place(self, node: Node, order: Sequence[int]) -> None:
         self._strides[node.output] = _strides(self._graph.tensors[node.output].shape, order)

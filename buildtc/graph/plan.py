@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from buildtc.artifacts.scopes import TEXEL
 from buildtc.graph import memory
 from buildtc.graph.binding import Dims, Shapes
+from buildtc.graph.chains import chain
 from buildtc.graph.folding import fold_scales
 from buildtc.graph.fusion import fuse
 from buildtc.graph.joins import fold_joins
@@ -56,6 +57,8 @@ def plan(
         graph.kernel_copy(graph.literal(0))
     layout = Layout(graph)
     narrow(graph, layout, machine)
+    if isinstance(machine, Cpu) and not __import__("os").environ.get("NOCHAIN"):
+        chain(graph, layout, machine)
     scopes = Scopes(graph, layout, policy or Policy(), [operation.name for operation in structure.operations])
     launches, kernels = [], {}
     for node in graph.nodes:
@@ -73,8 +76,9 @@ def plan(
     places |= {operand: (len(ports), offset) for operand, (offset, _) in zip(constants, recipe.entries, strict=True)}
     inner = {node.output: row[0] for node, row in zip(graph.nodes, steps, strict=True) if row[0] not in places}
     offsets, workspace = _memory(graph, steps, inner, one_by_one=policy is not None)
-    places |= {inner[tensor]: (len(ports) + 1, offset) for tensor, offset in offsets.items()}
-    return Plan(graph, layout, tuple(launches), kernels, recipe, places, workspace)
+    scratch = max(sum(step.spec.scratch) for _, step in launches)  # The calling thread's, at the workspace's start.
+    places |= {inner[tensor]: (len(ports) + 1, scratch + offset) for tensor, offset in offsets.items()}
+    return Plan(graph, layout, tuple(launches), kernels, recipe, places, scratch + workspace)
 
 
 def _memory(
@@ -97,6 +101,8 @@ def _memory(
 
 
 def _kind(step: Launch) -> str:
+    if step.spec.bands:
+        return "chain"
     reduction = max((each.nest for each in step.spec.nests), key=lambda nest: nest.work).reduction
     if reduction is None:
         return "rows" if step.spec.nests[0].nest.row else "map"

@@ -58,6 +58,8 @@ class Node:
     in_order: bool = False
     windowed: bool = False
     full_precision: bool = False  # Whether its factors stay in float32, whatever precision the build asks for.
+    earlier: tuple[Node, ...] = ()  # Nodes that its kernel runs too, and whose results exist only there.
+    cuts: tuple[tuple[int, int], ...] = ()  # For such a chain on a CPU: dimensions of the result, and a band's rows.
 
     @property
     def output(self) -> int:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from math import prod
 
 from buildtc.artifacts.expressions import bound
-from buildtc.kernels.nest import Nest, Reduction, volume
+from buildtc.kernels.nest import Axis, Nest, Reduction, volume
 from buildtc.kernels.spec import (
     ELEMENT_BYTES,
     PAGE_BYTES,
@@ -18,6 +18,7 @@ from buildtc.kernels.spec import (
     Scheduled,
     Spec,
     Tiling,
+    Turns,
     better_across,
     even_size,
     is_outer_product,
@@ -67,15 +68,29 @@ class Cpu:
 
 def useful_parts(spec: Spec) -> int:
     """The most parts that are worth sharing among threads."""
-    vectors = 0.0
+    vectors, bands = 0.0, bound(volume(spec.bands))
     for scheduled in spec.nests:
         nest, tiling = scheduled.nest, scheduled.choice
+        runs = bound(volume(spec.bands[:-1])) * bound(scheduled.turns.limit) if scheduled.turns else 1
         if not isinstance(tiling, Tiling):
-            vectors += nest.work * len(nest.steps) / tiling.columns
-            continue
-        along = nest.reduction.axes[-1] if nest.reduction and tiling.across else nest.axes[-1]
-        vectors += (nest.work + 4 * bound(volume(nest.axes))) / min(tiling.lanes, along.most) * bool(tiling.shared)
-    return max(1, int(vectors / FMAS_PER_CYCLE / _CYCLES_PER_PART))
+            vectors += runs * nest.work * len(nest.steps) / tiling.columns
+        elif tiling.shared or spec.bands:
+            along = nest.reduction.axes[-1] if nest.reduction and tiling.across else nest.axes[-1]
+            work = 8 * bound(volume(nest.axes)) if nest.reduction and nest.reduction.mixes else nest.work
+            vectors += runs * (work + 4 * bound(volume(nest.axes))) / min(tiling.lanes, along.most)
+    parts = max(1, int(vectors / FMAS_PER_CYCLE / _CYCLES_PER_PART))
+    return min(parts, bands) if spec.bands else parts
+
+
+def in_band(scheduled: Scheduled, turns: Turns, around: Sequence[Axis]) -> Scheduled:
+    """One thread runs all its loops. Weights are worth prefetching only if they differ from one band to the next."""
+    nest, choice = scheduled.nest, scheduled.choice
+    if isinstance(choice, Tiling):
+        reduction, prefetch = nest.reduction, False
+        if reduction and is_outer_product(nest, reduction) and not choice.across and not choice.unrolled:
+            prefetch = reduction.factors[1].uses(around[-1])
+        choice = replace(choice, shared=0, prefetch=prefetch)
+    return Scheduled(nest, choice, turns)
 
 
 @cache

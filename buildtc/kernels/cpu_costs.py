@@ -4,13 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
+from buildtc.artifacts.expressions import bound
 from buildtc.kernels.cpu import FMAS_PER_CYCLE, Cpu
+from buildtc.kernels.nest import Nest, volume
 from buildtc.kernels.spec import ELEMENT_BYTES
+from buildtc.kernels.tile import is_long
+import os
+
+E = lambda n, v: float(os.environ.get(n, v))
 
 _MEMORY_BYTES_PER_CYCLE = 11  # A large model's weights come from main memory in every run.
 _TRANSFORM_CYCLES = 4  # For each vector on the far side of a Winograd transform.
 _STEP_CYCLES = 2000  # Starting a kernel with cold code, and the threads' meeting after it.
+_L3_BYTES_PER_CYCLE = E("L3", 24)
+_TRIP_BYTES_PER_CYCLE = E("TRIP", 24)  # Of a result that is written beyond L2 and read back.
+_TURN_CYCLES = E("TURN", 100)  # Entering a member's loops, and leaving them.
+_FEW_ROWS = E("FR", 0.5)  # A product of n rows is slower by this over n.
+_FEW_COLUMNS = E("FC", 0.2)  # And one of n vectors by this over n squared.
+_THREADS = (1, 2, 4)
 _MARGIN = 0.85  # Winograd makes the weights larger and the build longer, so it must win clearly.
 
 
@@ -33,3 +46,52 @@ def winograd_tile(
         narrow = bool(cpu.precision) and side == 2
         options.append((products(points, tiles, channels, narrow) + transforms, side, narrow))
     return min(options)[1:]
+
+
+def nest_cycles(cpu: Cpu, nest: Nest) -> float:
+    """Roughly, if every vector is full."""
+    reduction, formula = nest.reduction, sum(8 if is_long(step) else 0.5 for step in nest.steps)
+    terms = 0 if not reduction else _TRANSFORM_CYCLES * FMAS_PER_CYCLE if reduction.mixes else volume(reduction.axes)
+    return bound(volume(nest.axes)) / cpu.lanes * (bound(terms) / FMAS_PER_CYCLE + formula)
+
+
+class Stage(NamedTuple):
+    """One member of a chain."""
+
+    cycles: float
+    bytes: int  # Of its whole result.
+    window_bytes: int  # Of the part that one band needs.
+    overlap: float  # The share of its rows that a thread computes again, to start in the middle.
+    shared_bytes: int  # What every band reads again, as it does weights.
+    rows: int  # If it is a matrix product, those that one pass over its weights serves, and otherwise 0.
+    all_rows: int  # And those outside a chain.
+    columns: int
+    all_columns: int
+
+
+def saved_by_chain(cpu: Cpu, stages: Sequence[Stage], images: int, bands: int) -> float:
+    """Cycles of all threads together, averaged over a few numbers of threads, since a build serves any number.
+    Each of the `images` has that many `bands`."""
+    tasks, work = images * bands, sum(stage.cycles for stage in stages)
+    inner, shared = stages[:-1], sum(stage.shared_bytes for stage in stages)
+    scratch = sum(stage.window_bytes for stage in inner)
+    if scratch > cpu.l2_bytes / 2:
+        return 0.0
+
+    def outside_l2(size: float) -> float:
+        return min(max(2 * size / cpu.l2_bytes - 1, 0), 1)
+
+    lost = shared * (1 + outside_l2(shared + scratch) * (tasks - 1)) / _L3_BYTES_PER_CYCLE
+    lost += tasks * len(stages) * _TURN_CYCLES
+    for stage in stages:
+        if stage.rows:
+            narrow = cpu.lanes * (1 / stage.columns - 1 / stage.all_columns)
+            lost += stage.cycles * (_FEW_ROWS * (1 / stage.rows - 1 / stage.all_rows) + _FEW_COLUMNS * narrow**2)
+    saved = 0.0
+    for threads in _THREADS:
+        # What one thread writes, another may read: a trip through the cache that they share.
+        trips = sum(s.bytes * max(outside_l2(1.5 * s.bytes / threads), 1 - 1 / threads) for s in inner)
+        idle = work * (-(-tasks // threads) * threads / tasks - 1) / 2
+        again = sum(stage.cycles * stage.overlap for stage in stages) * (threads - 1) / images
+        saved += trips / _TRIP_BYTES_PER_CYCLE + len(inner) * _STEP_CYCLES * threads / 2 - idle - again
+    return saved / len(_THREADS) - lost

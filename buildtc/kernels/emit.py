@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from buildtc.kernels.bands import in_bands
 from buildtc.kernels.gpu.choices import grid
 from buildtc.kernels.gpu.contraction import emit_staged
 from buildtc.kernels.gpu.images import ImageBuilder
@@ -14,7 +15,7 @@ from buildtc.kernels.spec import Rows, Spec, Splitting, Staging
 
 def emit(name: str, spec: Spec) -> Kernel:
     ir = ImageBuilder(spec.dtypes, spec.images)
-    for scheduled in spec.nests:
+    for scheduled in in_bands(ir, spec) if spec.bands else spec.nests:
         if isinstance(scheduled.choice, Staging):
             emit_staged(ir, scheduled.nest, scheduled.choice)
         elif isinstance(scheduled.choice, Splitting):
@@ -24,4 +25,4 @@ def emit(name: str, spec: Spec) -> Kernel:
         else:
             emit_tiled(ir, scheduled.nest, scheduled.choice)
     images, shared = tuple(map(bool, spec.images)), grid(spec).shared if spec.threads else 0
-    return Kernel(name, spec.dtypes, images, spec.dims, spec.uses_context, spec.threads, shared, ir.body)
+    return Kernel(name, spec.dtypes, images, spec.dims, spec.uses_context, spec.threads, shared, ir.body, spec.scratch)

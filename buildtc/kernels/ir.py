@@ -20,6 +20,7 @@ from buildtc.kernels.nest import Guard
 T = TypeVar("T")
 
 THREAD, GROUP = "thread", "group"
+UNBROKEN = "unbroken"  # In a CPU's shared loop, the round since which this thread has run every one.
 COMPARISONS = ("less", "less_equal", "equal")
 SHARED = -1  # The operand that stands for a group's shared memory.
 
@@ -197,7 +198,7 @@ Statement = Compute | Shuffle | Extract | _Memory | Let | FromIndex | ToIndex | 
 
 @dataclass(frozen=True)
 class Kernel:
-    """It writes operand 0, and only reads the others."""
+    """It writes operand 0 and its scratch memory, and only reads the others."""
 
     name: str
     dtypes: tuple[str, ...]  # Of each operand.
@@ -207,6 +208,7 @@ class Kernel:
     threads: int  # In a GPU's group.
     shared: int  # Elements of shared memory.
     body: list[Statement]
+    scratch: tuple[int, ...] = ()  # The bytes of the operands after 0 that lie, end to end, in scratch memory.
 
 
 def _interleaved(bodies: Sequence[list[Statement]]) -> Iterator[Statement]:
@@ -225,20 +227,27 @@ class Builder:
     """Collects statements, so that a schedule reads like the loop nest that it emits."""
 
     def __init__(self, dtypes: Sequence[str]) -> None:
-        self.can_read_back = dtypes[0] != "float16"  # Whether the kernel may keep any float32 in its result.
+        self.stored = tuple(dtypes)
         self.dtypes = (*map(stored_as, dtypes), "float32")  # Of each operand's values, and last of shared memory.
         self.body: list[Statement] = []
-        self._numbers = count()
+        self._numbers, self._sharing = count(), False
+
+    def can_keep(self, operand: int) -> bool:
+        """Whether a kernel can leave any float32 in an operand that it writes, and read it back."""
+        return self.stored[operand] in ("float32", "bfloat16")
 
     @contextmanager
     def loop(self, extent: Dim, shared: bool = False) -> Iterator[Expr]:
-        extent = as_expr(extent)
+        """Within a shared loop, another is a plain one."""
+        extent, shared = as_expr(extent), shared and not self._sharing
         if extent == as_expr(1) and not shared:
             yield ZERO
             return
         name = f"n{next(self._numbers)}"
+        self._sharing |= shared
         with self._inside(Loop(name, extent, shared, [])):
             yield symbol(name, extent)
+        self._sharing &= not shared
 
     @contextmanager
     def when(self, *guards: Guard) -> Iterator[None]:

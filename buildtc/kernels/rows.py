@@ -73,7 +73,7 @@ class _Row:
         self._ir, self._nest, self._rows, self._place, self._active = ir, nest, rows, place, active
         self._axis, self._across = nest.row, nest.row == nest.axes[-1]
         self._varying = nest.varying(nest.row)
-        self._can_keep = ir.dtypes[0] == "float32" and ir.can_read_back
+        self._can_keep = ir.can_keep(nest.store.tensor)
         self._uniform: dict[int, Var] = {}
 
     def emit(self) -> None:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple, Protocol
 
-from buildtc.artifacts.expressions import Dim, ceil_div
+from buildtc.artifacts.expressions import Dim, Expr, ceil_div
 from buildtc.kernels.nest import Axis, Index, Nest, Reduction
 
 ELEMENT_BYTES = 4  # Of float32, which the schedules are tuned for.
 LINE_BYTES = 64
 PAGE_BYTES = 4096  # Addresses that differ by a multiple of this share a set of the L1 cache.
+TURN = "turn"  # The symbol for the rows that a nest of a chain is at.
 
 _MAX_UNROLLED_TAPS = 11  # Longer windows stay loops, which bounds code size and compile time.
 
@@ -95,9 +96,21 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Turns:
+    """In a band, a nest runs for `span` values of TURN from `first`, as far as they lie in `range(limit)`. The band
+    before has done all but the last `step` of them."""
+
+    first: Expr
+    span: int
+    step: int
+    limit: Dim
+
+
+@dataclass(frozen=True)
 class Scheduled:
     nest: Nest
     choice: Tiling | Splitting | Staging | Rows
+    turns: Turns | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +120,10 @@ class Spec:
     images: tuple[int, ...]  # Each operand's width if it is an image, or 0.
     dims: tuple[int, ...]  # The run-time dimensions that it may depend on.
     threads: int  # In a GPU's group. 0 on a CPU.
+    bands: tuple[Axis, ...] = ()  # If it is a chain, threads share these, and every nest runs inside them.
+    scratch: tuple[
+        int, ...
+    ] = ()  # The operands after the result lie in a thread's scratch memory, and have these bytes.
 
     @property
     def can_fail(self) -> bool:
@@ -117,7 +134,7 @@ class Spec:
         return bool(self.dims) or self.can_fail
 
 
-CLASSES = (Tiling, Splitting, Staging, Rows, Scheduled, Spec)
+CLASSES = (Tiling, Splitting, Staging, Rows, Turns, Scheduled, Spec)
 
 
 class Narrowing(NamedTuple):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from buildtc.artifacts.expressions import Expr
 from buildtc.kernels import scalar, vectors
 from buildtc.kernels.ir import Builder, Var
-from buildtc.kernels.nest import Access, Along, Apply, Constant, Guard, Index, Nest, Position, Reduction
+from buildtc.kernels.nest import Access, Along, Apply, Constant, Guard, Index, Nest, Position, Reduction, Step
 
 Place = Mapping[str, Expr]  # A value for each axis.
 
@@ -34,8 +34,8 @@ class _Term(NamedTuple):
     point: int
 
 
-def has_long_formula(nest: Nest) -> bool:
-    return any(isinstance(step, Apply) and scalar.is_function(step.op) for step in nest.steps)
+def is_long(step: Step) -> bool:
+    return isinstance(step, Apply) and scalar.is_function(step.op)
 
 
 class Tile:
@@ -94,7 +94,7 @@ class Tile:
         # Column by column, so that few of the values shared down a column are live at once.
         column = self._nest.axes[-1].name
         numbers = sorted(range(len(self._points)), key=lambda number: self._points[number].place[column].constant)
-        together = _INTERLEAVED if has_long_formula(self._nest) else 1
+        together = _INTERLEAVED if any(map(is_long, self._nest.steps)) else 1
         for start in range(0, len(numbers), together):
             group = numbers[start : start + together]
             self._finish([self._points[n] for n in group], [totals[n] for n in group] if totals else [])

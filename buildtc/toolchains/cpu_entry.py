@@ -143,11 +143,11 @@ def _run_steps(module: _Module, program: Program, features: Sequence[str]) -> No
         steps.append(f"{{ptr @{kernel}, i64 {len(places)}, i64 {len(operands)}, i64 {parts}}}")
         places += [f"{{i64 {argument}, i64 {offset}}}" for argument, offset in operands]
     kernels = dict.fromkeys(kernel for kernel, _, _ in program["steps"])
-    module.head += [f"declare hidden void @{kernel}(ptr, i64, i64, ptr)" for kernel in kernels]
-    module.head.append("declare hidden i32 @runtime.run(ptr, i64, i64, ptr, ptr, ptr, ptr)")
+    module.head += [f"declare hidden void @{kernel}(ptr, i64, i64, ptr, ptr, i64)" for kernel in kernels]
+    module.head.append("declare hidden i32 @runtime.run(ptr, i64, i64, ptr, ptr, ptr, ptr, ptr)")
 
     module.begin("run_steps", "ptr %arguments", "i64 %first", "i64 %count")
-    scratch = module.emit(f"alloca ptr, i64 {max((len(operands) for _, operands, _ in program['steps']), default=1)}")
+    row = module.emit(f"alloca ptr, i64 {max((len(operands) for _, operands, _ in program['steps']), default=1)}")
     _check_cpu(module, features)
     module.refuse("icmp eq ptr %arguments, null", abi.STATUS_NULL_ARGUMENT)
     for number, (name, size) in enumerate(program["arguments"]):
@@ -158,7 +158,9 @@ def _run_steps(module: _Module, program: Program, features: Sequence[str]) -> No
     module.refuse(f"icmp ugt i64 %count, {module.emit(f'sub i64 {len(steps)}, %first')}", abi.STATUS_BAD_NUMBER)
     _dimensions(module, program)
     tables = f"{module.table(STEP_TYPE, steps)}, i64 %first, i64 %count, {module.table(PLACE_TYPE, places)}"
-    status = module.emit(f"call i32 @runtime.run({tables}, ptr %arguments, ptr {scratch}, ptr %context)")
+    last = module.emit(f"getelementptr ptr, ptr %arguments, i64 {len(program['arguments']) - 1}")
+    workspace = module.emit(f"load ptr, ptr {last}")
+    status = module.emit(f"call i32 @runtime.run({tables}, ptr %arguments, ptr {row}, ptr %context, ptr {workspace})")
     module.refuse(f"icmp ne i32 {status}, {abi.STATUS_OK}", abi.STATUS_BAD_INDEX, step=None)
     module.finish(abi.STATUS_OK)
     module.lines.append("}")

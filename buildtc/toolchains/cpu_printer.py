@@ -1,5 +1,7 @@
-"""Prints a CPU kernel: `void name(ptr operands, i64 part, i64 parts, ptr context)`, which does one of `parts`
-equal parts of each shared loop."""
+"""Prints a CPU kernel, which does one of `parts` equal parts of each shared loop.
+
+`scratch` is the thread's own memory. It holds what the thread left there in the parts from `since` to this one.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +13,18 @@ from buildtc.toolchains.llvm_printer import Printer, constants, splat, stored_va
 def print_kernel(kernel: ir.Kernel) -> str:
     printer = _CpuPrinter(kernel, "i64")
     for operand in range(len(kernel.images)):
-        slot = printer.emit(f"getelementptr ptr, ptr %operands, i64 {operand}")
-        printer.lines.append(f"%operand{operand} = load ptr, ptr {slot}")
+        if 0 < operand <= len(kernel.scratch):
+            pointer = f"getelementptr i8, ptr %scratch, i64 {sum(kernel.scratch[: operand - 1])}"
+        else:
+            slot = printer.emit(f"getelementptr ptr, ptr %operands, i64 {max(0, operand - len(kernel.scratch))}")
+            pointer = f"load ptr, ptr {slot}"
+        printer.lines.append(f"%operand{operand} = {pointer}")
     for number in kernel.dims:
         dims = printer.emit(f"load ptr, ptr {printer.emit(f'getelementptr i8, ptr %context, i64 {CONTEXT_DIMS}')}")
         place = printer.emit(f"getelementptr i64, ptr {dims}, i64 {number}")
         printer.indices.symbols[f"d{number}"] = printer.emit(f"load i64, ptr {place}")
     printer.block(kernel.body)
-    signature = f"void @{kernel.name}(ptr %operands, i64 %part, i64 %parts, ptr %context)"
+    signature = f"void @{kernel.name}(ptr %operands, i64 %part, i64 %parts, ptr %context, ptr %scratch, i64 %since)"
     return printer.function(f'define hidden {signature} nounwind "min-legal-vector-width"="512"')
 
 
@@ -50,9 +56,12 @@ class _CpuPrinter(Printer):
                 self.call("void", "prefetch.p0", self.address(operand, offset), "i32 0", "i32 2", "i32 1")
             case ir.Loop(_, extent):
                 rounds = self.indices.value(extent)
-                scaled = self.emit(f"mul i64 {rounds}, %part")
-                bounds = (scaled, self.emit(f"add i64 {scaled}, {rounds}"))
-                self.loop(statement, *(self.emit(f"udiv i64 {bound}, %parts") for bound in bounds))
+                parts = ("%since", "%part", self.emit("add i64 %part, 1"))
+                since, begin, end = (
+                    self.emit(f"udiv i64 {self.emit(f'mul i64 {rounds}, {n}')}, %parts") for n in parts
+                )
+                self.indices.symbols[ir.UNBROKEN] = since
+                self.loop(statement, begin, end)
             case _:
                 super().particular(statement)
 

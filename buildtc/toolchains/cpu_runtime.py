@@ -13,22 +13,30 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from buildtc.artifacts.cpu_abi import CONTEXT_ERROR, CONTEXT_ERROR_STEP, CONTEXT_POOL, MAX_THREADS, STATUS_OK
+from buildtc.artifacts.cpu_abi import (
+    CONTEXT_ERROR,
+    CONTEXT_ERROR_STEP,
+    CONTEXT_POOL,
+    MAX_THREADS,
+    SCRATCH_BYTES,
+    STATUS_OK,
+)
 from buildtc.toolchains import cpu_probe
 
 _I8, _I32, _I64, _PTR, _VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
-_KERNEL = ir.FunctionType(_VOID, [_PTR, _I64, _I64, _PTR])
+_KERNEL = ir.FunctionType(_VOID, [_PTR, _I64, _I64, _PTR, _PTR, _I64])
 
 # A pool, as (byte offset, type). Fields that different threads write are two cache lines apart.
 _EPOCH = (0, _I32)  # Counts published steps. Workers sleep on it.
 _STOP = (4, _I32)
 _THREADS = (8, _I64)
 _JOB_KERNEL, _JOB_OPERANDS, _JOB_CONTEXT = (16, _PTR), (24, _PTR), (32, _PTR)
-_JOB_SHARE, _JOB_PARTS = (40, _I64), (48, _I64)
+_JOB_SHARE, _JOB_PARTS, _JOB_NUMBER = (40, _I64), (48, _I64), (56, _I64)
 _DONE = (128, _I64)
 _SLEEPERS, _BUSY, _STARTED = (256, _I32), (260, _I32), (264, _I64)
 _SLOTS, _SLOT_BYTES = 384, 128
 _SLOT_UNCLAIMED, _SLOT_THREAD = (0, _I64), (8, _I64)
+# After the slots comes each worker's scratch memory. The caller's is the start of the workspace.
 
 _CONTEXT_POOL, _CONTEXT_ERROR, _CONTEXT_ERROR_STEP = (
     (CONTEXT_POOL, _PTR),
@@ -157,8 +165,12 @@ def source(architecture: str) -> str:
 
 def _claim(module: ir.Module) -> ir.Function:
     """Runs unclaimed parts until there are none. The job is read only after a claim, which keeps it alive."""
-    f = _Function(module, "pool.claim", _VOID, _PTR, _I64)
-    pool, own = f.args
+    f = _Function(module, "pool.claim", _VOID, _PTR, _I64, _PTR)
+    pool, own, scratch = f.args
+    # The job and the part that would continue this thread's unbroken series of parts, and where that series began.
+    awaited_job, awaited_part, since = (f.alloca(_I64) for _ in range(3))
+    for variable in (awaited_job, awaited_part, since):
+        f.store(_I64(-1), variable)
     threads = f.get(pool, _THREADS)
     with f.count_to(threads) as turn:
         number = f.urem(f.add(own, turn), threads)
@@ -168,7 +180,12 @@ def _claim(module: ir.Module) -> ir.Function:
             with f.if_then(f.icmp_signed(">", left, _I64(0))):
                 part = f.sub(f.mul(f.add(number, _I64(1)), f.get(pool, _JOB_SHARE)), left)
                 job = [f.get(pool, field) for field in (_JOB_KERNEL, _JOB_OPERANDS, _JOB_PARTS, _JOB_CONTEXT)]
-                f.call_kernel(job[0], job[1], part, job[2], job[3])
+                same_job = f.icmp_signed("==", f.load(awaited_job), f.get(pool, _JOB_NUMBER))
+                continues = f.and_(same_job, f.icmp_signed("==", f.load(awaited_part), part))
+                f.store(f.select(continues, f.load(since), part), since)
+                f.store(f.get(pool, _JOB_NUMBER), awaited_job)
+                f.store(f.add(part, _I64(1)), awaited_part)
+                f.call_kernel(job[0], job[1], part, job[2], job[3], scratch, f.load(since))
                 f.bump(pool, _DONE, 1)
     f.ret_void()
     return f.function
@@ -187,12 +204,14 @@ def _wake(module: ir.Module) -> ir.Function:
 def _worker(module: ir.Module, claim: ir.Function) -> ir.Function:
     f = _Function(module, "pool.worker", _PTR, _PTR)
     (pool,) = f.args
-    own = f.add(f.bump(pool, _STARTED, 1), _I64(1))
+    number = f.bump(pool, _STARTED, 1)
+    own = f.add(number, _I64(1))
+    scratch = f.element(f.element(pool, f.get(pool, _THREADS), _SLOT_BYTES, _SLOTS), number, SCRATCH_BYTES)
     with f.count_while(lambda _: ir.IntType(1)(1)):
         seen = f.get(pool, _EPOCH)
         with f.if_then(f.icmp_signed("!=", f.get(pool, _STOP), _I32(0))):
             f.ret(_PTR(None))
-        f.call(claim, [pool, own])
+        f.call(claim, [pool, own, scratch])
         with f.count_while(lambda _: f.icmp_signed("==", f.get(pool, _EPOCH), seen)) as spins:
             f.spin(spins)
             with f.if_then(f.icmp_signed(">=", spins, _I64(_SPINS_BEFORE_SLEEP))):
@@ -210,7 +229,8 @@ def _create_pool(module: ir.Module, worker: ir.Function) -> None:
     with f.if_then(f.icmp_signed("<", threads, _I64(2))):
         f.ret(_PTR(None))
     size = f.add(f.mul(threads, _I64(_SLOT_BYTES)), _I64(_SLOTS))
-    pool = f.external("aligned_alloc", _PTR, _I64(_SLOT_BYTES), size)
+    scratch = f.mul(f.sub(threads, _I64(1)), _I64(SCRATCH_BYTES))
+    pool = f.external("aligned_alloc", _PTR, _I64(_SLOT_BYTES), f.add(size, scratch))
     with f.if_then(f.icmp_unsigned("==", pool, _PTR(None))):
         f.ret(pool)
     f.external("memset", _PTR, pool, _I32(0), size)
@@ -239,8 +259,8 @@ def _destroy_pool(module: ir.Module, wake: ir.Function) -> None:
 
 def _share(module: ir.Module, claim: ir.Function, wake: ir.Function) -> ir.Function:
     """Runs one kernel on the pool, in at most `useful` parts."""
-    f = _Function(module, "pool.share", _VOID, _PTR, _PTR, _PTR, _I64, _PTR)
-    pool, kernel, operands, useful, context = f.args
+    f = _Function(module, "pool.share", _VOID, _PTR, _PTR, _PTR, _I64, _PTR, _PTR)
+    pool, kernel, operands, useful, context, scratch = f.args
     shares = f.smaller(f.get(pool, _THREADS), useful)
     each = f.smaller(f.udiv(useful, shares), _I64(_PARTS_PER_SHARE))
     parts = f.mul(shares, each)
@@ -250,13 +270,14 @@ def _share(module: ir.Module, claim: ir.Function, wake: ir.Function) -> ir.Funct
         _JOB_CONTEXT: context,
         _JOB_SHARE: each,
         _JOB_PARTS: parts,
+        _JOB_NUMBER: f.add(f.get(pool, _JOB_NUMBER), _I64(1)),
     }
     for field, value in {_DONE: _I64(0), **job}.items():
         f.set(pool, field, value)
     with f.count_to(shares) as number:
         f.set(f.element(pool, number, _SLOT_BYTES, _SLOTS), _SLOT_UNCLAIMED, each)
     f.call(wake, [pool])
-    f.call(claim, [pool, _I64(0)])
+    f.call(claim, [pool, _I64(0), scratch])
     with f.count_while(lambda _: f.icmp_signed("<", f.get(pool, _DONE), parts)) as spins:
         f.spin(spins)
     f.ret_void()
@@ -264,9 +285,9 @@ def _share(module: ir.Module, claim: ir.Function, wake: ir.Function) -> ir.Funct
 
 
 def _run(module: ir.Module, share: ir.Function) -> None:
-    """Runs `count` steps in order, until one sets the error word. `operands` is scratch space."""
-    f = _Function(module, "runtime.run", _I32, _PTR, _I64, _I64, _PTR, _PTR, _PTR, _PTR)
-    steps, first, count, places, arguments, operands, context = f.args
+    """Runs `count` steps in order, until one sets the error word. `operands` has room for those of any step."""
+    f = _Function(module, "runtime.run", _I32, _PTR, _I64, _I64, _PTR, _PTR, _PTR, _PTR, _PTR)
+    steps, first, count, places, arguments, operands, context, scratch = f.args
     f.set(context, _CONTEXT_ERROR, _I32(STATUS_OK))
     pool, before = f.get(context, _CONTEXT_POOL), f.block
     # A pool serves one run at a time. A run that finds it taken stays on its own thread.
@@ -292,9 +313,9 @@ def _run(module: ir.Module, share: ir.Function) -> None:
         kernel, useful = f.get(step, _STEP_KERNEL), f.get(step, _STEP_PARTS)
         with f.if_else(f.and_(owned, f.icmp_signed(">", useful, _I64(1)))) as (together, alone):
             with together:
-                f.call(share, [pool, kernel, operands, useful, context])
+                f.call(share, [pool, kernel, operands, useful, context, scratch])
             with alone:
-                f.call_kernel(kernel, operands, _I64(0), _I64(1), context)
+                f.call_kernel(kernel, operands, _I64(0), _I64(1), context, scratch, _I64(0))
     with f.if_then(owned):
         f.set(pool, _BUSY, _I32(0))
     f.ret(f.get(context, _CONTEXT_ERROR))

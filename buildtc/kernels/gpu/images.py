@@ -15,7 +15,9 @@ class ImageBuilder(Builder):
     def __init__(self, dtypes: Sequence[str], widths: Sequence[int]) -> None:
         super().__init__(dtypes)
         self._widths = widths
-        self.can_read_back &= not widths[0]
+
+    def can_keep(self, operand: int) -> bool:
+        return super().can_keep(operand) and not self._widths[operand]
 
     def load(self, operand: int, offset: Expr, lanes: int = 1, active: int = 1, fill: float = 0.0) -> Var:
         if operand == SHARED or not self._widths[operand]:
