@@ -27,7 +27,10 @@ class Derived:
 @dataclass(frozen=True)
 class Packing:
     """The elements of `access` in the order of `axes`, seen as [outer, depth, columns], and stored as
-    [outer, columns / block, depth, block]. A kernel then reads each block from start to end."""
+    [outer, columns / block, depth, block]. A kernel then reads each block from start to end.
+
+    If the depth is `paired`, it is made of runs of that length. Each is filled up to an even one with a zero, and a
+    block holds two neighbours of a run side by side: [depth / 2, block * 2]."""
 
     access: Access
     axes: tuple[Axis, ...]
@@ -35,11 +38,13 @@ class Packing:
     depth: int = 1
     columns: int = 1
     block: int = 1
+    paired: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
         outer = int(volume(self.axes)) // (self.depth * self.columns)
-        return outer, -(-self.columns // self.block), self.depth, self.block
+        inside = (self.depth // self.paired * -(-self.paired // 2), 2 * self.block) if self.paired else ()
+        return outer, -(-self.columns // self.block), *(inside or (self.depth, self.block))
 
     @property
     def bytes(self) -> int:
@@ -98,9 +103,14 @@ def _in_precision(array: Array, precision: str) -> Array:
 
 def _write(packing: Packing, source: Array, target: Array) -> None:
     values = read(source, packing.access.index, packing.axes).reshape(-1, packing.depth, packing.columns)
+    if packing.paired:
+        runs = values.reshape(len(values), -1, packing.paired, packing.columns)
+        pairs = runs[:, :, ::2].astype(np.uint32)
+        pairs[:, :, : packing.paired // 2] |= runs[:, :, 1::2].astype(np.uint32) << 16
+        values, target = pairs.reshape(len(values), -1, packing.columns), target.view(np.uint32)
     blocks, left_over = divmod(packing.columns, packing.block)
     if blocks:
-        split = (len(values), packing.depth, blocks, packing.block)
+        split = (*values.shape[:2], blocks, packing.block)
         target[:, :blocks] = values[..., : blocks * packing.block].reshape(split).transpose(0, 2, 1, 3)
     if left_over:
         target[:, blocks, :, :left_over] = values[..., -left_over:]

@@ -18,7 +18,7 @@ from buildtc.graph.views import is_fixed, row_major, whole
 from buildtc.kernels.axes import in_memory_order, merged
 from buildtc.kernels.cpu import in_band
 from buildtc.kernels.nest import Access, Axis, Guard, Nest, axes_of, indices, volume
-from buildtc.kernels.spec import TURN, Machine, Scheduled, Spec, in_order
+from buildtc.kernels.spec import TURN, Machine, Scheduled, Spec, Tiling, in_order
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,11 @@ def _blocked(scheduled: Scheduled, packing: Packing) -> tuple[Scheduled, Packing
     block = max(TEXEL, min(scheduled.choice.columns, 1 << (columns.most - 1).bit_length()))
     packing = replace(packing, depth=depth, columns=columns.most, block=block)
     row = (weights.offset - columns.index) // columns.most
-    index = (row // depth, columns.index // block, row % depth, columns.index % block)
+    index = [row // depth, columns.index // block, row % depth, columns.index % block]
+    if isinstance(scheduled.choice, Tiling) and scheduled.choice.pairs:
+        last = nest.reduction.axes[-1]
+        packing = replace(packing, paired=last.most)
+        pair = (index[2] - last.index) // last.most * -(-last.most // 2) + last.index // 2
+        index[2:] = pair, index[3] * 2 + last.index % 2
     nest = _with_weights(nest, Access(weights.tensor, (dot(index, row_major(packing.shape)),)))
     return replace(scheduled, nest=nest), packing

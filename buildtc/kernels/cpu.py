@@ -8,6 +8,7 @@ from functools import cache
 from itertools import product
 from math import prod
 
+from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import bound
 from buildtc.kernels.nest import Axis, Nest, Reduction, volume
 from buildtc.kernels.spec import (
@@ -30,12 +31,13 @@ from buildtc.kernels.spec import (
 FMAS_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
+_DOT_LATENCY = 6
 _L1_WAYS = 8
 _L2_BYTES_PER_CYCLE = 32
 _L3_BYTES_PER_CYCLE = 12
 
 _TILE_OVERHEAD_CYCLES = 12  # Finding a tile's addresses, and leaving its loop.
-_CYCLES_PER_PART = 4000  # Less work than this costs more to hand to another thread than to do.
+CYCLES_PER_PART = 4000  # Less work than this costs more to hand to another thread than to do.
 _MOST_RUN_TIME_ROWS = 8  # Every smaller number needs code of its own, for the last tile.
 _ENOUGH_TASKS = 48  # With this many, threads stay balanced whatever their number.
 
@@ -57,10 +59,12 @@ class Cpu:
         reduction = nest.reduction
         if not reduction or not nest.axes or not reduction.axes or not is_outer_product(nest, reduction):
             return Narrowing(False, False)
-        return Narrowing(True, False)
+        weights = reduction.factors[1]
+        rows = bound(volume([axis for axis in nest.axes if not weights.uses(axis)]))
+        return Narrowing(True, self.pairs and rows > 1 and _has_pairs(reduction))
 
     def schedule(self, nest: Nest, whole_vectors: bool, factors: tuple[str, ...]) -> Scheduled:
-        return _schedule(nest, self)
+        return _schedule(nest, self, factors)
 
     def threads(self, nests: tuple[Scheduled, ...]) -> int:
         return 0
@@ -78,7 +82,7 @@ def useful_parts(spec: Spec) -> int:
             along = nest.reduction.axes[-1] if nest.reduction and tiling.across else nest.axes[-1]
             work = 8 * bound(volume(nest.axes)) if nest.reduction and nest.reduction.mixes else nest.work
             vectors += runs * (work + 4 * bound(volume(nest.axes))) / min(tiling.lanes, along.most)
-    parts = max(1, int(vectors / FMAS_PER_CYCLE / _CYCLES_PER_PART))
+    parts = max(1, int(vectors / FMAS_PER_CYCLE / CYCLES_PER_PART))
     return min(parts, bands) if spec.bands else parts
 
 
@@ -94,7 +98,7 @@ def in_band(scheduled: Scheduled, turns: Turns, around: Sequence[Axis]) -> Sched
 
 
 @cache
-def _schedule(nest: Nest, machine: Cpu) -> Scheduled:
+def _schedule(nest: Nest, machine: Cpu, factors: tuple[str, ...]) -> Scheduled:
     if nest.row:
         short = nest.row == nest.axes[-1] and nest.row.most * _FMA_LATENCY * ELEMENT_BYTES <= machine.l1_bytes
         several = len(nest.axes) > 1 and nest.axes[-2].most >= 2 * _FMA_LATENCY
@@ -106,7 +110,7 @@ def _schedule(nest: Nest, machine: Cpu) -> Scheduled:
     if reduction is None or across or not reduction.axes:
         return Scheduled(nest, _streaming(nest, machine, across))
     if is_outer_product(nest, reduction) and not reduction.guards:
-        return Scheduled(nest, _contraction(nest, reduction, machine))
+        return Scheduled(nest, _contraction(nest, reduction, machine, factors))
     return Scheduled(nest, _window(nest, reduction, machine))
 
 
@@ -136,11 +140,17 @@ def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
         yield extent % size, 1
 
 
-def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
+def _has_pairs(reduction: Reduction) -> bool:
+    last = reduction.axes[-1]
+    return not reduction.guards and last.most > 1 and reduction.factors[0].offset.stride(last.name) == 1
+
+
+def _contraction(nest: Nest, reduction: Reduction, machine: Cpu, factors: tuple[str, ...]) -> Tiling:
     """Rows of broadcast values times vectors of weights, in the tile that takes the fewest cycles."""
     data, weights = reduction.factors
     *outer, columns = nest.axes
-    depth = bound(volume(reduction.axes))
+    pairs = machine.pairs and factors == ("bfloat16", "bfloat16") and _has_pairs(reduction)
+    depth = bound(volume(reduction.axes)) / (1 + pairs)
     # Rows are the innermost outer axes along which the weights stay the same.
     free = 0
     while free < min(2, len(outer)) and not weights.uses(outer[-1 - free]):
@@ -148,8 +158,8 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
     height, width = ([1, 1] + [axis.most for axis in outer[len(outer) - free :]])[-2:]
     fixed = not free or isinstance(outer[-1].extent, int)
     row_stride = data.offset.stride(outer[-1].name) if free else None
-    row_bytes = row_stride * ELEMENT_BYTES if isinstance(row_stride, int) else ELEMENT_BYTES
-    vector_bytes = machine.lanes * ELEMENT_BYTES
+    row_bytes = row_stride * ITEM_BYTES[factors[0]] if isinstance(row_stride, int) else ELEMENT_BYTES
+    vector_bytes = machine.lanes * (ITEM_BYTES[factors[1]] << pairs)
     all_vectors = -(-columns.most // machine.lanes)
 
     def tile_cycles(rows: int, vectors: int) -> float:
@@ -158,7 +168,12 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
         loads = (rows + vectors) / _LOADS_PER_CYCLE
         if row_bytes % PAGE_BYTES == 0 and rows > _L1_WAYS:  # The rows evict each other from L1.
             loads *= 2
-        step = max(rows * vectors / FMAS_PER_CYCLE, loads, _FMA_LATENCY, vectors * vector_bytes / bandwidth)
+        step = max(
+            rows * vectors / FMAS_PER_CYCLE,
+            loads,
+            _DOT_LATENCY if pairs else _FMA_LATENCY,
+            vectors * vector_bytes / bandwidth,
+        )
         # Loads that fit beside the arithmetic still cost a little, and so does the loop itself.
         streamed = vectors * (panel > machine.l1_bytes / 2)
         return depth * (step + (loads + streamed) / 10 + 0.25) + rows * vectors + _TILE_OVERHEAD_CYCLES
@@ -182,11 +197,11 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu) -> Tiling:
     y, x, vectors = min(candidates(), key=cycles)
     tile = (y, x, vectors * machine.lanes)
     if depth * all_vectors * vector_bytes <= machine.l1_bytes:
-        return _tiling(nest, machine, tile)
+        return replace(_tiling(nest, machine, tile), pairs=pairs)
     # The weights are large: finish with each block of them before going on to the next.
     varying = [position for position, axis in enumerate(nest.axes) if weights.uses(axis)]
     order = varying + [position for position in range(len(nest.axes)) if position not in varying]
-    return replace(_tiling(nest, machine, tile, order), prefetch=height * width > y * x)
+    return replace(_tiling(nest, machine, tile, order), prefetch=height * width > y * x, pairs=pairs)
 
 
 def _transform(nest: Nest, reduction: Reduction, machine: Cpu) -> Scheduled:

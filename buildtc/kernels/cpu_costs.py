@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from buildtc.artifacts.expressions import bound
-from buildtc.kernels.cpu import FMAS_PER_CYCLE, Cpu
+from buildtc.kernels.cpu import CYCLES_PER_PART, FMAS_PER_CYCLE, Cpu
 from buildtc.kernels.nest import Nest, volume
 from buildtc.kernels.spec import ELEMENT_BYTES
 from buildtc.kernels.tile import is_long
@@ -23,7 +23,8 @@ _TRIP_BYTES_PER_CYCLE = E("TRIP", 24)  # Of a result that is written beyond L2 a
 _TURN_CYCLES = E("TURN", 100)  # Entering a member's loops, and leaving them.
 _FEW_ROWS = E("FR", 0.5)  # A product of n rows is slower by this over n.
 _FEW_COLUMNS = E("FC", 0.2)  # And one of n vectors by this over n squared.
-_THREADS = (1, 2, 4)
+_EXPOSED = E("EX", 0.1)
+_THREADS = {1: 0.3, 2: 0.3, 4: 0.2, 8: 0.1, 16: 0.1}  # How much each number counts.
 _MARGIN = 0.85  # Winograd makes the weights larger and the build longer, so it must win clearly.
 
 
@@ -81,17 +82,21 @@ def saved_by_chain(cpu: Cpu, stages: Sequence[Stage], images: int, bands: int) -
     def outside_l2(size: float) -> float:
         return min(max(2 * size / cpu.l2_bytes - 1, 0), 1)
 
-    lost = shared * (1 + outside_l2(shared + scratch) * (tasks - 1)) / _L3_BYTES_PER_CYCLE
-    lost += tasks * len(stages) * _TURN_CYCLES
+    lost = tasks * len(stages) * _TURN_CYCLES
     for stage in stages:
+        # The first band waits for what all share. If that does not stay in L2, arithmetic hides most of the rest.
+        fetch = stage.shared_bytes / _L3_BYTES_PER_CYCLE
+        again = fetch * outside_l2(shared + scratch) * (tasks - 1)
+        lost += fetch / 2 + max(again - stage.cycles / 2, again * _EXPOSED)
         if stage.rows:
             narrow = cpu.lanes * (1 / stage.columns - 1 / stage.all_columns)
             lost += stage.cycles * (_FEW_ROWS * (1 / stage.rows - 1 / stage.all_rows) + _FEW_COLUMNS * narrow**2)
     saved = 0.0
-    for threads in _THREADS:
+    for threads, weight in _THREADS.items():
         # What one thread writes, another may read: a trip through the cache that they share.
         trips = sum(s.bytes * max(outside_l2(1.5 * s.bytes / threads), 1 - 1 / threads) for s in inner)
-        idle = work * (-(-tasks // threads) * threads / tasks - 1) / 2
-        again = sum(stage.cycles * stage.overlap for stage in stages) * (threads - 1) / images
-        saved += trips / _TRIP_BYTES_PER_CYCLE + len(inner) * _STEP_CYCLES * threads / 2 - idle - again
-    return saved / len(_THREADS) - lost
+        busy = min(threads, max(1, int(work / len(stages) / CYCLES_PER_PART)))  # Those that it has work for, unchained.
+        idle = work * (-(-tasks // threads) * busy / tasks - 1) / 2 * (busy == threads or tasks < busy)
+        again = sum(stage.cycles * stage.overlap for stage in stages) * (min(threads, tasks) - 1) / images
+        saved += weight * (trips / _TRIP_BYTES_PER_CYCLE + len(inner) * _STEP_CYCLES * busy / 2 - idle - again)
+    return saved - lost

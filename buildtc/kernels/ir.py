@@ -46,7 +46,8 @@ class Compute:
     div, for integers towards zero and never by 0 or -1; pick(a, b, x, y) = x if a < b else y; less, less_equal
     and equal, which give a uint8 of 0 or 1; select(c, x, y) for such a c; cast, which saturates a float that it
     makes an integer; bitcast. On floats: sqrt, and round for a size below 2**22. On integers: and, or, xor, and
-    shl and shr by less than the width. Across lanes: join makes a vector of scalars, and reduce_add, reduce_mul,
+    shl and shr by less than the width. dot(a, b, c) adds to a float32 the two products of uint32s that each hold two
+    bfloat16s. Across lanes: join makes a vector of scalars, and reduce_add, reduce_mul,
     reduce_max and reduce_min make a scalar.
     """
 
@@ -83,7 +84,7 @@ class Extract:
 @dataclass(frozen=True)
 class Load:
     """Read `active` adjacent elements, and touch no others. The lanes after them hold `fill`.
-    A 16-bit float becomes a float32."""
+    A 16-bit float becomes a float32, or else each two become one uint32."""
 
     target: Var
     operand: int
@@ -331,6 +332,12 @@ class Builder:
     def load(self, operand: int, offset: Expr, lanes: int = 1, active: int = 1, fill: float = 0.0) -> Var:
         target = self.variable(lanes, self.dtypes[operand])
         self.body.append(Load(target, operand, offset, active, fill))
+        return target
+
+    def load_pairs(self, operand: int, offset: Expr, lanes: int = 1, active: int = 1) -> Var:
+        """Of 16-bit floats, as they are."""
+        target = self.variable(lanes, "uint32")
+        self.body.append(Load(target, operand, offset, active, 0))
         return target
 
     def store(self, operand: int, offset: Expr, value: Var, active: int) -> None:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise, product
 from typing import NamedTuple
 
+from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_dim, as_expr, ceil_div, dot, symbol, unravel
 from buildtc.artifacts.expressions import product as multiplied
 from buildtc.kernels.ir import Builder, Var
-from buildtc.kernels.nest import Guard, Nest, Reduction, volume
-from buildtc.kernels.spec import ELEMENT_BYTES, LINE_BYTES, Tiling
+from buildtc.kernels.nest import Axis, Guard, Nest, Reduction, volume
+from buildtc.kernels.spec import LINE_BYTES, Tiling
 from buildtc.kernels.tile import Place, Point, Tile
 from buildtc.kernels.transform import transformed
 from buildtc.kernels.vectors import LANE
+
+_NARROWEST_DOT = 4  # Lanes.
 
 
 class _Run(NamedTuple):
@@ -109,6 +112,7 @@ class _Loops:
         *rows, columns = spans
         # The narrowest vector that covers the tile, since masked moves are slow on some cores.
         lanes = min(tiling.lanes, 1 << (columns.size - 1).bit_length())
+        lanes = max(lanes, _NARROWEST_DOT * tiling.pairs)
         names, points = [axis.name for axis in self._nest.axes], []
         for *steps, column in product(*(range(row.size) for row in rows), range(0, columns.size, lanes)):
             active = min(lanes, columns.size - column)
@@ -126,20 +130,38 @@ class _Loops:
             tile.finish_partial(reduction, [ir.reduce(reduction.combine, total) for total in totals])
         else:
             totals = tile.start(reduction)
-            looped = len(reduction.axes) - tiling.unrolled
             prefetch = self._prefetcher(reduction, spans) if tiling.prefetch else lambda step: None
-            with ExitStack() as loops:
-                step = {axis.name: loops.enter_context(ir.loop(axis.extent)) for axis in reduction.axes[:looped]}
-                taps = product(*([(a.name, as_expr(n)) for n in range(a.extent)] for a in reduction.axes[looped:]))
-                tile.accumulate(reduction, totals, [step | dict(tap) for tap in taps])
-                prefetch(step)
+            (self._reduce_in_pairs if tiling.pairs else self._reduce)(tile, reduction, totals, prefetch)
             tile.finish(totals)
+
+    def _reduce(self, tile: Tile, reduction: Reduction, totals: list[Var], prefetch: Callable[[Place], None]) -> None:
+        looped = len(reduction.axes) - self._tiling.unrolled
+        with self._over(reduction.axes[:looped]) as step:
+            taps = product(*([(a.name, as_expr(n)) for n in range(a.extent)] for a in reduction.axes[looped:]))
+            tile.accumulate(reduction, totals, [step | dict(tap) for tap in taps])
+            prefetch(step)
+
+    def _reduce_in_pairs(
+        self, tile: Tile, reduction: Reduction, totals: list[Var], prefetch: Callable[[Place], None]
+    ) -> None:
+        *outer, last = reduction.axes
+        with self._over(outer) as place:
+            with self._ir.loop(last.extent // 2) as pair:
+                first, second = (place | {last.name: pair * 2 + half} for half in (0, 1))
+                tile.accumulate_pairs(reduction, totals, first, second)
+                prefetch(first)
+            for _ in left_overs(self._ir, last.extent, 2):
+                tile.accumulate(reduction, totals, [place | {last.name: as_expr(last.extent // 2 * 2)}])
+
+    @contextmanager
+    def _over(self, axes: Sequence[Axis]) -> Iterator[dict[str, Expr]]:
+        with ExitStack() as loops:
+            yield {axis.name: loops.enter_context(self._ir.loop(axis.extent)) for axis in axes}
 
     def _reduce_across(self, tile: Tile, reduction: Reduction, totals: list[Var]) -> None:
         ir, lanes = self._ir, self._tiling.lanes
         *outer, last = reduction.axes
-        with ExitStack() as loops:
-            place = {axis.name: loops.enter_context(ir.loop(axis.extent)) for axis in outer}
+        with self._over(outer) as place:
             for position, active in vector_steps(ir, last.extent, lanes):
                 tile.accumulate(reduction, totals, [place | {last.name: position}], across=active)
 
@@ -167,7 +189,9 @@ class _Loops:
 
         def prefetch(step: Place) -> None:
             done = dot((step[axis.name] for axis in reduction.axes), strides)
-            for line in range(0, max(1, part.low), LINE_BYTES // ELEMENT_BYTES):
+            for line in range(
+                0, max(1, part.low) << self._tiling.pairs, LINE_BYTES // ITEM_BYTES[ir.stored[weights.tensor]]
+            ):
                 ir.prefetch(weights.tensor, start + done * part + line)
 
         return prefetch

@@ -28,6 +28,7 @@ class Tiling:
     unrolled: int = 0  # How many of the innermost reduced axes are unrolled.
     across: bool = False  # Vectors run along the last reduced axis instead.
     prefetch: bool = False  # Fetch the next block of packed weights while working on this one.
+    pairs: bool = False  # Multiply two bfloat16s of the last reduced axis at once.
 
     @property
     def columns(self) -> int:

@@ -83,6 +83,21 @@ class Tile:
                     self._ir.update(total, "fma" if len(factors) == 2 else reduction.combine, *factors, total)
         self._loaded = {}
 
+    def accumulate_pairs(self, reduction: Reduction, totals: Sequence[Var], first: Place, second: Place) -> None:
+        """Add two taps of a product of bfloat16s that has no guards."""
+        loaded: dict[tuple[int, Expr, int], Var] = {}
+        taps = [(f.tensor, f.offset.substitute(first), f.offset.substitute(second)) for f in reduction.factors]
+        for total, point in zip(totals, self._points, strict=True):
+            factors = []
+            for tensor, one, other in taps:
+                offset = one.substitute(point.place)
+                key = tensor, offset, self._active(offset, point)
+                if key not in loaded:
+                    next_one = other.substitute(point.place)
+                    loaded[key] = vectors.load_pairs(self._ir, tensor, offset, next_one, self._lanes, key[-1])
+                factors.append(loaded[key])
+            self._ir.update(total, "dot", *factors, total)
+
     def finish_partial(self, reduction: Reduction, totals: Sequence[Var]) -> None:
         """For totals that did not come from `start`, and so still lack the initial value."""
         if initial := reduction.initial:

@@ -24,6 +24,19 @@ def load(ir: Builder, operand: int, offset: Expr, lanes: int, active: int, fill:
     return ir.join([ir.load(operand, other) for other in offsets], lanes, fill)
 
 
+def load_pairs(ir: Builder, operand: int, first: Expr, second: Expr, lanes: int, active: int) -> Var:
+    """In each lane, the bits of two bfloat16s."""
+    stride = first.stride(LANE)
+    if second - first == 1 and stride == 0:
+        return ir.shuffle(ir.load_pairs(operand, first), [0] * lanes)
+    if second - first == 1 and stride == 2:
+        return ir.load_pairs(operand, first.substitute({LANE: ZERO}), lanes, active)
+    low, high = (
+        ir.compute("bitcast", load(ir, operand, o, lanes, active, 0.0), dtype="uint32") for o in (first, second)
+    )
+    return ir.compute("or", ir.compute("shr", low, 16), high)
+
+
 def position(ir: Builder, value: Expr, lanes: int, active: int) -> Var:
     """The value of an expression in each lane."""
     if not value.uses(LANE):

@@ -69,6 +69,7 @@ class _CpuPrinter(Printer):
         target, dtype, address = load.target, self.kernel.dtypes[load.operand], self.address(load.operand, load.offset)
         stored, mask = stored_var(target, dtype), _mask(target, load.active)
         vector, narrow = vector_type(stored), stored.dtype != target.dtype
+        dtype = dtype if narrow else target.dtype
         if load.active == target.lanes:
             return self.widened(self.emit(f"load {vector}, {address}, align 1"), target.lanes, dtype)
         others = f"{vector} {splat(stored, 0 if narrow else load.fill)}"

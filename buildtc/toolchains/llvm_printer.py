@@ -46,7 +46,7 @@ def element_type(dtype: str) -> str:
 
 def stored_var(var: Var, dtype: str) -> Var:
     """One like it, of the type that moves to and from an operand. A 16-bit float moves as its bits."""
-    return Var(-1, var.lanes, "uint16" if dtype in PRECISIONS else var.dtype)
+    return Var(-1, var.lanes, "uint16" if dtype in PRECISIONS and var.dtype == "float32" else var.dtype)
 
 
 def vector_type(var: Var) -> str:
@@ -220,6 +220,11 @@ class Printer:
                 return self.emit(f"select {mask} {test}, {vector} {args[1]}, {vector} {args[2]}")
             case "fma":
                 return self.emit(f"add {vector} {self.emit(f'mul {vector} {args[0]}, {args[1]}')}, {args[2]}")
+            case "dot":
+                halves = f"<{2 * target.lanes} x bfloat>"
+                factors = (f"{halves} {self.emit(f'bitcast {vector} {arg} to {halves}')}" for arg in args[:2])
+                name = f"x86.avx512bf16.dpbf16ps.{32 * target.lanes}"
+                return self.call(vector_type(target), name, f"{vector_type(target)} {args[2]}", *factors)
             case "abs":
                 return (
                     args[0]
