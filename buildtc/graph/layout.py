@@ -11,11 +11,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
 
-from buildtc.artifacts.expressions import Dim, Expr, bound, dot
+from buildtc.artifacts.expressions import Dim, Expr, bound, dot, product
 from buildtc.graph.primitives import Graph, Node
 from buildtc.graph.views import Shape, row_major, whole
 from buildtc.kernels.axes import average_stride
 from buildtc.kernels.nest import Access, Nest, axes_of, indices, volume
+
+_REREADS = 2  # Of each element, on average.
+_WORTH_A_COPY = 1 << 14  # Elements of a result.
 
 
 class Layout:
@@ -33,7 +36,8 @@ class Layout:
             if channel is None or shape[channel] == 1:
                 node = self._with_plain_factors(node, None)
                 natural = node.output in outputs or node.in_order
-                self._place(node, range(len(shape)) if natural else self._joined(node.output, self._order_read(node)))
+                order = list(range(len(shape))) if natural else self._joined(node.output, self._order_read(node))
+                self._place(self._with_adjacent_sources(node, order), order)
                 continue
             node, order = self._with_plain_factors(node, channel), _last(channel, len(shape))
             if node.output not in outputs:
@@ -117,12 +121,7 @@ class Layout:
             axes = sorted((axis for axis in nest.all_axes if factor.uses(axis)), key=lambda axis: axis in lanes)
             adjacent = not dims or self.strides(factor.tensor)[dims[-1]] == 1
             if node.windowed:  # It visits elements more than once, so the tensor is copied, and not the visits.
-                if adjacent:
-                    return factor
-                if (key := (factor.tensor, dims[-1])) not in self._copies:
-                    self._copies[key] = Access(self._like(factor.tensor), ())
-                    self._copy(node, factor.tensor, self._copies[key].tensor, _last(dims[-1], len(factor.index)))
-                return Access(self._copies[key].tensor, factor.index)
+                return factor if adjacent else self._with_last(node, factor, dims[-1])
             if adjacent and self.offset(factor).is_affine:
                 return factor
             if (visits := (factor, tuple(axes))) not in self._copies:
@@ -135,6 +134,31 @@ class Layout:
 
         reduction = replace(nest.reduction, factors=tuple(map(plain, nest.reduction.factors)))
         return nest.with_reduction(reduction)
+
+    def _with_last(self, node: Node, access: Access, dim: int) -> Access:
+        """The same element of a copy that has that dimension last."""
+        if (key := (access.tensor, dim)) not in self._copies:
+            self._copies[key] = Access(self._like(access.tensor), ())
+            self._copy(node, access.tensor, self._copies[key].tensor, _last(dim, len(access.index)))
+        return Access(self._copies[key].tensor, access.index)
+
+    def _with_adjacent_sources(self, node: Node, order: Sequence[int]) -> Node:
+        """A small tensor that a large result would gather from again and again, as in upsampling, is copied first."""
+        (nest, *others), tensors = node.nests, self._graph.tensors
+        inner = [nest.store.index[dim] for dim in order if tensors[node.output].shape[dim] != 1][-1:]
+        lanes = [axis.name for axis in nest.axes for position in inner if position.stride(axis.name) == 1]
+        if others or node.in_order or nest.reduction or not lanes or nest.work < _WORTH_A_COPY:
+            return node
+
+        def adjacent(access: Access) -> Access:
+            dims = [dim for dim, position in enumerate(access.index) if position.uses(lanes[0])]
+            small = _REREADS * bound(product(tensors[access.tensor].shape)) <= nest.work
+            if not small or self._graph.is_constant(access.tensor) or len(dims) != 1:
+                return access
+            gathers = access.index[dims[0]].stride(lanes[0]) == 1 and self.strides(access.tensor)[dims[0]] != 1
+            return self._with_last(node, access, dims[0]) if gathers else access
+
+        return replace(node, nests=(nest.map_accesses(adjacent),))
 
     def _order_read(self, node: Node) -> list[int]:
         """The order in which the node's largest nest walks the first tensor that it reads all of."""

@@ -93,10 +93,11 @@ def saved_by_chain(cpu: Cpu, stages: Sequence[Stage], images: int, bands: int) -
             lost += stage.cycles * (_FEW_ROWS * (1 / stage.rows - 1 / stage.all_rows) + _FEW_COLUMNS * narrow**2)
     saved = 0.0
     for threads, weight in _THREADS.items():
+        busy = min(threads, max(1, int(work / len(stages) / CYCLES_PER_PART)))  # Those that one member has work for.
         # What one thread writes, another may read: a trip through the cache that they share.
-        trips = sum(s.bytes * max(outside_l2(1.5 * s.bytes / threads), 1 - 1 / threads) for s in inner)
-        busy = min(threads, max(1, int(work / len(stages) / CYCLES_PER_PART)))  # Those that it has work for, unchained.
-        idle = work * (-(-tasks // threads) * busy / tasks - 1) / 2 * (busy == threads or tasks < busy)
-        again = sum(stage.cycles * stage.overlap for stage in stages) * (min(threads, tasks) - 1) / images
-        saved += weight * (trips / _TRIP_BYTES_PER_CYCLE + len(inner) * _STEP_CYCLES * busy / 2 - idle - again)
+        trips = sum(s.bytes * max(outside_l2(1.5 * s.bytes / busy), 1 - 1 / busy) for s in inner)
+        meetings = len(inner) * _STEP_CYCLES * (busy - 1)
+        idle = work * (-(-tasks // busy) * busy / tasks - 1) / 2  # Threads do not finish together unchained either.
+        again = sum(stage.cycles * stage.overlap for stage in stages) * (min(busy, tasks) - 1) / images
+        saved += weight * (trips / _TRIP_BYTES_PER_CYCLE + meetings - idle - again)
     return saved - lost

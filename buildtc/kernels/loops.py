@@ -46,7 +46,7 @@ def left_overs(ir: Builder, extent: Dim, size: int, exact: bool = False) -> Iter
     counts = range(1, size // unit) if exact else [1 << n for n in range((size // unit - 1).bit_length())][::-1]
     for count in counts:
         with ir.when(Guard(units - count if exact else 1 - units // count % 2, 1)):
-            yield extent - (units if exact else units % (2 * count)) * unit, count * unit
+            yield extent // size * size if exact else extent - units % (2 * count) * unit, count * unit
 
 
 def vector_steps(ir: Builder, extent: Dim, lanes: int) -> Iterator[tuple[Expr, int]]:
@@ -84,6 +84,8 @@ class _Loops:
             # A piece of each size is the fastest. It is also the most code, so only the rows of a product get it.
             others = (other.extent for other in self._nest.axes[axis + 1 :])
             exact = axis == len(tiling.tile) - 2 and not tiling.unrolled and all(isinstance(n, int) for n in others)
+            # A transform's piece must start where a tile does, for its rows of the matrices to be known.
+            exact |= bool(self._nest.reduction and self._nest.reduction.mixes) and axis < len(tiling.tile) - 1
             with ir.when(*[] if task is None else [Guard(task - extent // size, 1)]):
                 for start, count in left_overs(ir, extent, size, exact):
                     self.place(spans | {axis: _Span(start, count)})

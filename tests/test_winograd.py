@@ -1,0 +1,87 @@
+"""3x3 convolutions by Winograd's minimal filtering."""
+
+import json
+
+import numpy as np
+import pytest
+from support.nets import Net
+from support.reference import assert_close, build_in_process, check, onnxruntime_outputs, seeds
+
+from buildtc.graph import winograd
+from buildtc.runtime import load
+
+
+def weights_per_tap(project, channels, filters):
+    """36 for tiles of 4x4, 16 for 2x2, and 9 for a direct convolution."""
+    pools = json.loads(project.contents("net")["host/metadata.json"])["constant_pools"]
+    return max(pool["data_len"] for pool in pools) // (4 * channels * filters)
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "side", "attributes", "wanted"),
+    [
+        (64, 64, 28, {}, 36),
+        (384, 384, 6, {}, 16),
+        (256, 192, 2, {}, 9),  # Reading larger weights would take longer than the arithmetic.
+        (2, 64, 28, {}, 9),
+        (64, 48, 28, {"strides": [2, 1]}, 9),
+        (64, 48, 28, {"dilations": [1, 2]}, 9),
+    ],
+)
+def test_it_is_used_where_it_wins(warm_project, channels, filters, side, attributes, wanted):
+    net = Net()
+    x = net.conv(net.input(1, channels, side, side), channels, filters, (3, 3), pads=[1] * 4, **attributes)
+    check(warm_project, net.model(x), targets=['cpu_target(name = "host", cpu = "x86-64-v3")'])
+    assert weights_per_tap(warm_project, channels, filters) == wanted
+
+
+def force(monkeypatch, tile):
+    """The workers are forked from this process."""
+    monkeypatch.setattr(winograd, "winograd_tile", lambda *_: (tile, False))
+
+
+@pytest.mark.parametrize("seed", seeds(4, 120))
+def test_any_shape(project, monkeypatch, seed):
+    force(monkeypatch, (2, 4)[seed % 2])
+    net = Net(seed)
+    batch, channels, filters, *sizes = map(int, net.random.integers([1, 2, 2, 4, 4], [4, 70, 70, 24, 24]))
+    x = net.input(batch, channels, *sizes)
+    y = net.norm(net.conv(x, channels, filters, (3, 3), pads=list(map(int, net.random.integers(0, 3, 4)))), filters)
+    z = net.Conv(net.Relu(y), net.weight(filters, filters, 3, 3), pads=[1] * 4)
+    check(project, net.model(net.Add(z, y)), targets=("host", "sse")[: 1 + seed // 2 % 2])
+    assert weights_per_tap(project, filters, filters) >= (16, 36)[seed % 2]
+
+
+def test_run_time_sizes(project, monkeypatch):
+    force(monkeypatch, 4)
+    net = Net()
+    model = net.model(net.Relu(net.conv(net.input("n", 20, "h", "w"), 20, 16, (3, 3), pads=[1] * 4)))
+    build_in_process(project, model, attributes='dims = {"n": up_to(2), "h": up_to(30), "w": up_to(21)}')
+    assert weights_per_tap(project, 20, 16) == 36
+    loaded = load("//:net")
+    for n, h, w in [(2, 30, 21), *((1, h, w) for h in range(1, 9) for w in range(1, 9))]:
+        feeds = {"x": net.random.standard_normal((n, 20, h, w), np.float32)}
+        assert_close(loaded.run(feeds), onnxruntime_outputs(model, feeds))
+
+
+def test_a_deep_stack_on_pixel_values_stays_within_the_tolerance(warm_project):
+    net = Net()
+    x = net.input(1, 64, 16, 16)
+    for _ in range(12):
+        x = net.Relu(net.conv(x, 64, 64, (3, 3), pads=[1] * 4))
+    feeds = {"x": net.random.uniform(200, 255, (1, 64, 16, 16)).astype(np.float32)}
+    check(warm_project, net.model(x), feeds, targets=["host"])
+    assert weights_per_tap(warm_project, 64, 64) == 36
+
+
+def test_new_weights_compile_nothing(project):
+    def model(seed):
+        net = Net(seed)
+        return net.model(net.norm(net.conv(net.input(1, 64, 28, 28), 64, 64, (3, 3), pads=[1] * 4), 64))
+
+    project.add(model(0))
+    project.build()
+    project.add(model(1))
+    assert set(project.build().ran) == {"import", "pack", "bundle"}
+    feeds = {"x": np.ones((1, 64, 28, 28), np.float32)}
+    assert_close(load("//:net").run(feeds), onnxruntime_outputs(model(1), feeds))
