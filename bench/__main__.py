@@ -1,6 +1,7 @@
 """Times buildtc beside its peers on any ONNX files. Exits with 1 if buildtc could not be measured.
 
-The targets are those set for MobileNetV2 in float32. Missing one does not change the exit status.
+A row's target is the one set for MobileNetV2, and the summary's are for a set of models. Missing one does not change
+the exit status.
 """
 
 import argparse
@@ -25,6 +26,10 @@ BENCHMARKS: Benchmarks = {
     "noop": (builds.nothing_changed, 30),
     "weights": (builds.weights_changed, 3),
     "inference": (runs.inference, 30),
+    "bfloat16": (runs.bfloat16, 20),
+    "avx2": (runs.avx2, 30),
+    "busy": (runs.busy, 10),
+    "workspace": (deploy.workspace_size, 1),
     "load": (runs.first_result, 10),
     "watch": (watching.weights_saved, 3),
     "layer": (watching.layer_saved, 3),
@@ -35,8 +40,9 @@ BENCHMARKS: Benchmarks = {
     "nodes": (sizes.many_nodes, 2),
     "large": (scale.many_weights, 2),
 }
-# These make their own models or need more options, so they run once, and only when asked for.
-ON_REQUEST = ("many", "large", "dims", "nodes")
+# These make their own models or need more options, so they run for the first model alone.
+ONCE = ("many", "large", "dims", "nodes")
+ON_REQUEST = (*ONCE, "bfloat16", "avx2", "busy")
 
 
 def benchmark_names(benchmarks: Benchmarks, text: str) -> list[str]:
@@ -79,7 +85,7 @@ def main(benchmarks: Benchmarks) -> int:
     compile_bytecode()
 
     status = 0
-    records = []
+    rows = []
     for path in args.models:
         print(f"\n{path}", flush=True)
         with tempfile.TemporaryDirectory(prefix="buildtc-bench-") as scratch:
@@ -89,16 +95,17 @@ def main(benchmarks: Benchmarks) -> int:
                 print(f"{path}: {failure}", file=sys.stderr)
                 status = 1
                 continue
-            for name in (name for name in args.only if name not in ON_REQUEST or path == args.models[0]):
+            for name in (name for name in args.only if name not in ONCE or path == args.models[0]):
                 benchmark, default_rounds = benchmarks[name]
                 for row in benchmark(subject, args.rounds or default_rounds):
                     print(report.render(row), flush=True)
-                    records.append({"model": str(path), **report.record(row)})
+                    rows.append((path, row))
                     if OURS in row.results.failures:
                         status = 1
     if len(args.models) > 1:
-        print(f"\n{report.summary(records)}")
+        print(f"\n{report.summary(row for _, row in rows)}")
     if args.json:
+        records = [{"model": str(path), **report.record(row)} for path, row in rows]
         args.json.write_text(json.dumps({"setting": setting, "rows": records}, indent=1) + "\n")
     return status
 

@@ -23,7 +23,7 @@ def cold(subject: Subject, rounds: int) -> Iterator[Row]:
         "IREE": lambda: compilers.iree(subject.model, subject.cpu),
         "TVM": lambda: compilers.tvm(subject.model, subject.cpu),
     }
-    yield Row("Cold build", interleave(turns, rounds), Target(5))
+    yield Row("Cold build", interleave(turns, rounds), Target(8, mean=6, against="IREE"))
 
 
 def nothing_changed(subject: Subject, rounds: int) -> Iterator[Row]:

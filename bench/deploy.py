@@ -1,5 +1,6 @@
-"""The rows that time what stands around a model: one call from Python, and the start of a C program."""
+"""The rows for what stands around a model: one call from Python, the start of a C program, and the workspace."""
 
+import json
 import time
 from collections.abc import Iterator
 from functools import cache, partial
@@ -17,6 +18,7 @@ from bench.subject import Subject, prepare
 from bench.workspace import Workspace
 
 _ALLOWED = "3 runs + 5 ms"
+_WORKSPACE_BYTES = 3e6
 
 
 def one_call(subject: Subject, rounds: int) -> Iterator[Row]:
@@ -55,3 +57,15 @@ def first_result_in_c(subject: Subject, rounds: int) -> Iterator[Row]:
         yield Row(
             f"Start of a C program to its first result, {label}", Results(samples, timed.failures), Target(1, True)
         )
+
+
+def workspace_size(subject: Subject, rounds: int) -> Iterator[Row]:
+    """As metadata.json gives it."""
+    workspace = Workspace(subject)
+
+    def ours() -> float:
+        metadata = json.loads((workspace.first_build.artifact / "cpu/metadata.json").read_bytes())
+        return float(sum(pool["shape"][0] for pool in metadata["workspace_pools"]))
+
+    results = interleave({OURS: ours, "limit": lambda: _WORKSPACE_BYTES}, rounds)
+    yield Row("Size of the workspace", results, Target(1, allowance=True), unit="bytes")

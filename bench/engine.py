@@ -8,6 +8,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ Engine = tuple[Infer, Callable[[], Arrays]]
 
 # Long enough to wake a thread pool and refill the caches; short enough that rivals meet the same machine.
 WARM_SECONDS, BURST_SECONDS = 0.03, 0.07
+# Spans many of the scheduler's time slices.
+SUSTAINED_SECONDS = 0.4
 
 
 def open_buildtc(path: str, feeds: Arrays, threads: int | None) -> Engine:
@@ -38,13 +41,22 @@ def open_onnxruntime(path: str, feeds: Arrays, threads: int | None) -> Engine:
     return lambda: session.run(names, feeds), lambda: dict(zip(names, session.run(names, feeds), strict=True))
 
 
-def open_openvino(path: str, feeds: Arrays, threads: int | None) -> Engine:
+def open_openvino(path: str, feeds: Arrays, threads: int | None, precision: str = "f32", avx2: bool = False) -> Engine:
+    """It ends the process if OpenVINO does not do as it is asked, which it would not otherwise say."""
+    if avx2:  # The first reaches convolutions and products. Reductions, norms and resizes heed only the second.
+        os.environ.update(ONEDNN_MAX_CPU_ISA="AVX2", OV_CPU_MAX_ISA="AVX2")
     import openvino
 
     # Without the precision hint it computes in bfloat16 wherever the CPU can.
-    config = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    config = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     config["INFERENCE_NUM_THREADS"] = str(threads or 0)
-    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+    compiled = openvino.Core().compile_model(path, "CPU", config)
+    if (chosen := compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()) != precision:
+        sys.exit(f"error: OpenVINO computes in {chosen} on this CPU, not in {precision}")
+    for node in compiled.get_runtime_model().get_ordered_ops() if avx2 else ():
+        if "avx512" in (kernel := node.get_rt_info()["primitiveType"].astype(str)):
+            sys.exit(f"error: OpenVINO was held to AVX2, yet it chose {kernel}")
+    request = compiled.create_infer_request()
 
     def infer() -> Any:
         return request.infer(feeds, share_inputs=True, share_outputs=True)
@@ -52,7 +64,13 @@ def open_openvino(path: str, feeds: Arrays, threads: int | None) -> Engine:
     return infer, lambda: {name: array for port, array in infer().items() for name in port.get_names()}
 
 
-ENGINES = {"buildtc": open_buildtc, "ONNX Runtime": open_onnxruntime, "OpenVINO": open_openvino}
+ENGINES: dict[str, Callable[[str, Arrays, int | None], Engine]] = {
+    "buildtc": open_buildtc,
+    "ONNX Runtime": open_onnxruntime,
+    "OpenVINO": open_openvino,
+    "OpenVINO bf16": partial(open_openvino, precision="bf16"),
+    "OpenVINO AVX2": partial(open_openvino, avx2=True),
+}
 
 
 def memory_bytes(field: str) -> int:
@@ -83,15 +101,20 @@ def burst(infer: Infer, seconds: float) -> list[float]:
 
 
 def serve(engine: str, path: str, feeds: Arrays, threads: str, outputs_path: str) -> None:
-    """Saves the outputs, then answers each line of stdin with the median seconds of a warmed burst."""
+    """Saves the outputs, then answers each line of stdin with the seconds of one call in a warmed burst.
+
+    That is the median, or for the line `sustained` the mean, in which every stall counts.
+    """
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever an engine prints stays out of the replies
     infer, outputs = ENGINES[engine](path, feeds, int(threads))
     with open(outputs_path, "wb") as file:
         pickle.dump(outputs(), file)
-    for _ in sys.stdin:
+    for request in sys.stdin:
         burst(infer, WARM_SECONDS)
-        print(np.median(burst(infer, BURST_SECONDS)), file=replies, flush=True)
+        sustained = request.strip() == "sustained"
+        seconds = np.mean(burst(infer, SUSTAINED_SECONDS)) if sustained else np.median(burst(infer, BURST_SECONDS))
+        print(seconds, file=replies, flush=True)
 
 
 def main(mode: str, engine: str, path: str, feeds_path: str, *rest: str) -> None:

@@ -4,7 +4,8 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,8 @@ Command = Sequence[str | Path]
 # -P keeps the current folder and the script's off sys.path, so children see the installed buildtc.
 PYTHON = (sys.executable, "-P")
 ENVIRONMENT = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
+# It ends by itself if its parent is killed.
+_SPIN = "import os\nprint(flush=True)\nwhile os.getppid() == {parent}: sum(range(10_000))"
 
 
 class Failure(Exception):
@@ -44,6 +47,22 @@ def run(command: Command, cwd: Path | None = None, **variables: str) -> Finished
     if process.returncode:
         raise exited(process.returncode, process.stderr or process.stdout)
     return Finished(seconds, process.stdout.decode())
+
+
+@contextmanager
+def every_core_busy() -> Iterator[list[int]]:
+    """Keeps one process spinning on each CPU that this one may use, and gives their ids."""
+    with ExitStack() as stack:
+        ids = []
+        for cpu in sorted(os.sched_getaffinity(0)):
+            command = [*PYTHON, "-c", _SPIN.format(parent=os.getpid())]
+            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(process.kill)
+            os.sched_setaffinity(process.pid, {cpu})
+            assert process.stdout
+            process.stdout.readline()
+            ids.append(process.pid)
+        yield ids
 
 
 def exited(status: int, output: bytes) -> Failure:

@@ -3,6 +3,7 @@
 import os
 import platform
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -13,14 +14,25 @@ from bench.rounds import OURS, Results
 
 PACKAGES = ("buildtc", "iree-base-compiler", "apache-tvm", "onnxruntime", "openvino", "tinygrad")
 DISPLAY_UNITS = {"seconds": ("ms", 1e3), "bytes": ("MB", 1e-6)}
+_BEST = "the best peer"
 
 
 @dataclass(frozen=True)
 class Target:
-    """Every peer takes at least `factor` times what we do. With `allowance`, we take at most that of it."""
+    """Every peer takes at least `factor` times what we do. With `allowance`, we take at most that of it.
+
+    With `against`, only that peer counts. Over a set of models, `mean` is for the geometric mean of the ratios, and
+    `floor` for the worst of them.
+    """
 
     factor: float
     allowance: bool = False
+    against: str | None = None
+    mean: float | None = None
+    floor: float | None = None
+
+    def counts(self, name: str) -> bool:
+        return self.against is None or name in (OURS, self.against)
 
     def ratio(self, ours: float, peer: float) -> float:
         return ours / peer if self.allowance else peer / ours
@@ -29,7 +41,8 @@ class Target:
         return ratio <= self.factor if self.allowance else ratio >= self.factor
 
     def __str__(self) -> str:
-        return f"{OURS} / peer <= {self.factor}" if self.allowance else f"peer / {OURS} >= {self.factor}"
+        peer = self.against or "peer"
+        return f"{OURS} / {peer} <= {self.factor}" if self.allowance else f"{peer} / {OURS} >= {self.factor}"
 
 
 @dataclass(frozen=True)
@@ -52,10 +65,14 @@ class Row:
 
     @property
     def verdict(self) -> str:
-        """A target is met only if every contestant was measured."""
-        if not all(map(self.target.accepts, self.ratios.values())):
+        """A target is met only if every contestant that counts was measured."""
+        if not all(self.target.accepts(ratio) for name, ratio in self.ratios.items() if self.target.counts(name)):
             return "missed"
-        return "undecided" if self.results.failures else "met"
+        return "undecided" if self.is_incomplete else "met"
+
+    @property
+    def is_incomplete(self) -> bool:
+        return any(map(self.target.counts, self.results.failures))
 
 
 def render(row: Row) -> str:
@@ -75,6 +92,7 @@ def record(row: Row) -> dict[str, Any]:
         "row": row.title,
         "unit": row.unit,
         "target": str(row.target),
+        "allowance": row.target.allowance,
         "verdict": row.verdict,
         "medians": row.medians,
         "ratios": row.ratios,
@@ -84,16 +102,33 @@ def record(row: Row) -> dict[str, Any]:
     }
 
 
-def summary(records: list[dict[str, Any]]) -> str:
-    """For each row, the geometric mean and the range of its ratios to the best peer, over the models."""
+def summary(rows: Iterable[Row]) -> str:
+    """For each title, the ratios of all the models: to the best peer, and then to each one."""
+    titles = defaultdict(list)
+    for row in rows:
+        titles[row.title].append(row)
+    return "\n".join(map(_summary_of, titles.values()))
+
+
+def _summary_of(rows: list[Row]) -> str:
     ratios = defaultdict(list)
-    for entry in records:
-        if entry["ratios"]:
-            ratios[entry["row"]].append(entry["ratios"][min(entry["ratios"], key=entry["medians"].get)])
-    return "\n".join(
-        f"{title}: geometric mean {geometric_mean(each):.2f}, from {min(each):.2f} to {max(each):.2f}"
-        for title, each in ratios.items()
-    )
+    for row in (row for row in rows if row.ratios):
+        ratios[_BEST].append(row.ratios[min(row.ratios, key=row.medians.__getitem__)])
+        for name, ratio in row.ratios.items():
+            ratios[name].append(ratio)
+    lines, target = [rows[0].title], rows[0].target
+    if target.mean:
+        counted, floor = ratios.get(target.against or _BEST), target.floor or 0
+        missed = counted and (geometric_mean(counted) < target.mean or min(counted) < floor)
+        verdict = "missed" if missed else "undecided" if any(row.is_incomplete for row in rows) else "met"
+        lowest = f", none under {floor}" if floor else ""
+        lines[0] += f" (target: a mean of {target.mean} against {target.against or _BEST}{lowest}): {verdict}"
+    if len(ratios) == 2:  # The only peer is the best.
+        del ratios[_BEST]
+    for name, each in ratios.items():
+        figures = f"geometric mean {geometric_mean(each):.2f}, from {min(each):.2f} to {max(each):.2f}"
+        lines.append(f"    {name:15}{figures}, on {len(each)} of {len(rows)} models")
+    return "\n".join(lines)
 
 
 def setting(cpu: str | None) -> dict[str, str]:

@@ -23,6 +23,10 @@ class Results(Generic[Sample]):
         parts = {name: [part(sample) for sample in samples] for name, samples in self.samples.items()}
         return Results(parts, self.failures)
 
+    def of(self, *names: str) -> "Results[Sample]":
+        samples = {name: samples for name, samples in self.samples.items() if name in names}
+        return Results(samples, {name: reason for name, reason in self.failures.items() if name in names})
+
 
 def interleave(turns: Mapping[str, Callable[[], Sample]], rounds: int, warm_up: int = 0) -> Results[Sample]:
     """Calls each turn once a round, rotating who goes first. Warm-up rounds come first, and do not count."""

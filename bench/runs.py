@@ -3,20 +3,22 @@
 import pickle
 import signal
 import subprocess
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bench.engine import ENGINES, Arrays
+from bench.engine import Arrays
 from bench.gpu.measures import relative_error
-from bench.processes import ENVIRONMENT, PYTHON, Command, exited, run
+from bench.processes import ENVIRONMENT, PYTHON, Command, every_core_busy, exited, run
 from bench.report import Row, Target
 from bench.rounds import OURS, Results, interleave
 from bench.subject import Subject
 from bench.workspace import Workspace
 
 REFERENCE = "ONNX Runtime"
+FLOAT32 = (OURS, REFERENCE, "OpenVINO")
 THREADS = ((1, "1 thread"), (2, "2 threads"))
 
 
@@ -33,13 +35,13 @@ class Server:
         self._command, self._threads = command, threads
         self._process: subprocess.Popen[bytes] | None = None
 
-    def burst(self) -> float:
-        """The median seconds of one call. The first burst starts the process."""
+    def burst(self, sustained: bool = False) -> float:
+        """The median seconds of one call, or if `sustained` the mean of many. The first burst starts the process."""
         process = self._process = self._process or self._start()
         assert process.stdin and process.stdout
         process.send_signal(signal.SIGCONT)
         with suppress(BrokenPipeError):  # the empty reply reports it
-            process.stdin.write(b"\n")
+            process.stdin.write(b"sustained\n" if sustained else b"\n")
         reply = process.stdout.readline()
         if not reply:
             raise exited(process.wait(), self._log.read_bytes())
@@ -62,26 +64,60 @@ class Server:
 
 
 def serve(
-    subject: Subject, workspace: Workspace, engines: Iterable[str], threads: int, rounds: int
-) -> tuple[Results[float], dict[str, Server]]:
-    """The seconds of one call, and the servers, which have ended but still have their outputs."""
+    subject: Subject, workspace: Workspace, engines: Sequence[str], threads: int, rounds: int, sustained: bool = False
+) -> tuple[Results[float], dict[str, Arrays]]:
+    """The seconds of one call, and the outputs of each engine that was measured."""
     command = partial(engine_command, "serve", subject, workspace)
     servers = {name: Server(partial(command, name), threads, subject.new_folder()) for name in engines}
     with ExitStack() as stack:
-        turns = {name: stack.enter_context(closing(server)).burst for name, server in servers.items()}
-        return interleave(turns, rounds, warm_up=1), servers
+        turns = {name: partial(stack.enter_context(closing(each)).burst, sustained) for name, each in servers.items()}
+        results = interleave(turns, rounds, warm_up=1)
+    return results, {name: servers[name].outputs() for name in results.samples}
+
+
+def _errors(outputs: dict[str, Arrays]) -> dict[str, float]:
+    names = (name for name in outputs if name != REFERENCE and REFERENCE in outputs)
+    return {name: relative_error(outputs[name], outputs[REFERENCE]) for name in names}
+
+
+def _title(what: str, subject: Subject, threads: str) -> str:
+    return f"{what}, batch {subject.batch}, {threads}" if subject.batch > 1 else f"{what}, {threads}"
 
 
 def inference(subject: Subject, rounds: int) -> Iterator[Row]:
     workspace = Workspace(subject)
+    target = Target(1.2, mean=1.2) if subject.batch > 1 else Target(1.15, mean=1.35, floor=1)
     for threads, label in THREADS:
-        results, servers = serve(subject, workspace, ENGINES, threads, rounds)
-        errors = {
-            name: relative_error(servers[name].outputs(), servers[REFERENCE].outputs())
-            for name in results.samples
-            if name != REFERENCE and REFERENCE in results.samples
-        }
-        yield Row(f"One inference, {label}", results, Target(1), errors=errors)
+        results, outputs = serve(subject, workspace, FLOAT32, threads, rounds)
+        yield Row(_title("One inference", subject, label), results, target, errors=_errors(outputs))
+
+
+def bfloat16(subject: Subject, rounds: int) -> Iterator[Row]:
+    """One race gives both rows. ONNX Runtime has no bfloat16 on x86."""
+    workspace, peer = Workspace(subject, precision="bfloat16"), "OpenVINO bf16"
+    for threads, label in THREADS:
+        results, outputs = serve(subject, workspace, (*FLOAT32, peer), threads, rounds)
+        for what, names, factor in (("In bfloat16", (OURS, peer), 1.4), ("In bfloat16 against float32", FLOAT32, 2)):
+            errors = {name: error for name, error in _errors(outputs).items() if name in names}
+            yield Row(_title(what, subject, label), results.of(*names), Target(factor, mean=factor), errors=errors)
+
+
+def avx2(subject: Subject, rounds: int) -> Iterator[Row]:
+    """ONNX Runtime cannot be held to AVX2, so it only says what the outputs should be."""
+    workspace = Workspace(replace(subject, cpu="x86-64-v3"))
+    _, expected = serve(subject, workspace, [REFERENCE], threads=1, rounds=0)
+    for threads, label in THREADS:
+        results, outputs = serve(subject, workspace, (OURS, "OpenVINO AVX2"), threads, rounds)
+        errors = _errors(outputs | expected)
+        yield Row(_title("With AVX2 only", subject, label), results, Target(1.2, mean=1.2), errors=errors)
+
+
+def busy(subject: Subject, rounds: int) -> Iterator[Row]:
+    """A sample is a mean, since the median call of a quick model fits between two interruptions."""
+    threads, label = THREADS[-1]
+    with every_core_busy():
+        results, outputs = serve(subject, Workspace(subject), FLOAT32, threads, rounds, sustained=True)
+    yield Row(_title("With every core busy", subject, label), results, Target(1), errors=_errors(outputs))
 
 
 def first_result(subject: Subject, rounds: int) -> Iterator[Row]:

@@ -29,6 +29,7 @@ class Subject:
     original: Path  # as it was given, with its dimensions open
     dims: Mapping[str, int]
     bounds: Mapping[str, int]
+    batch: int  # the size that `dims` gives to the first dimension of the first input, or else 1
 
     def new_folder(self) -> Path:
         return Path(mkdtemp(dir=self.scratch))
@@ -42,15 +43,18 @@ def prepare(
     except (OSError, DecodeError, onnx.checker.ValidationError) as error:
         raise Failure(f"cannot be read as ONNX: {error}") from error
     graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in weights]
+    leading = (dim.dim_param for value in inputs[:1] for dim in value.type.tensor_type.shape.dim)
+    batch = dims.get(next(leading, ""), 1)
     for value in (*graph.input, *graph.output, *graph.value_info):
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in dims:
                 dim.dim_value = dims[dim.dim_param]
 
     random = np.random.default_rng(0)
-    weights = {tensor.name for tensor in graph.initializer}
-    feeds = {value.name: _feed(value, random) for value in graph.input if value.name not in weights}
-    subject = Subject(scratch / "model.onnx", scratch / "feeds.pickle", cpu, scratch, path, dims, bounds or {})
+    feeds = {value.name: _feed(value, random) for value in inputs}
+    subject = Subject(scratch / "model.onnx", scratch / "feeds.pickle", cpu, scratch, path, dims, bounds or {}, batch)
     onnx.save(model, subject.model)
     subject.feeds.write_bytes(pickle.dumps(feeds))
     return subject

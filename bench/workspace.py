@@ -25,18 +25,19 @@ class Build:
 
 
 class Workspace:
-    def __init__(self, subject: Subject, bounded: bool = False) -> None:
+    def __init__(self, subject: Subject, bounded: bool = False, precision: str | None = None) -> None:
         self._root = subject.new_folder()
         self._cache = subject.new_folder()
         self.model = self._root / "model.onnx"
         shutil.copyfile(subject.original if bounded else subject.model, self.model)
         cpu = f", cpu = {json.dumps(subject.cpu)}" if subject.cpu else ""
+        reduced = f", precision = {json.dumps(precision)}" if precision else ""
         sizes = {**subject.dims, **{name: f"up_to({most})" for name, most in subject.bounds.items()}} if bounded else {}
         dims = ", ".join(f"{json.dumps(name)}: {size}" for name, size in sizes.items())
         (self._root / "buildtc.toml").touch()
         (self._root / "BUILD").write_text(
             f'cpu_target(name = "cpu"{cpu})\n'
-            f'model(name = "model", src = "model.onnx", targets = [":cpu"], dims = {{{dims}}})\n'
+            f'model(name = "model", src = "model.onnx", targets = [":cpu"], dims = {{{dims}}}{reduced})\n'
         )
 
     @cached_property
