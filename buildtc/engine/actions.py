@@ -11,6 +11,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from buildtc.engine.executor import Finished
+
 # How far an action reaches: nowhere, to a remote cache, or also to another machine that runs it.
 LOCAL, SHARED, ANYWHERE = "local", "shared", "anywhere"
 
@@ -82,3 +84,13 @@ class Result:
     def __init__(self, record: Mapping[str, Any]) -> None:
         self.value: Any = record["value"]
         self.outputs = {name: Blob(*fields) for name, fields in record["outputs"].items()}
+
+
+class Step:
+    """What became of one action in one build. The `outcome` is None until it has one."""
+
+    def __init__(self, key: str, action: Action) -> None:
+        self.key, self.action = key, action
+        self.outcome: str | None = None
+        self.result: Result | None = None
+        self.runs: list[Finished] = []

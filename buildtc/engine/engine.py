@@ -2,13 +2,11 @@
 
 Keys hold the digests of inputs, so a stage whose output comes out unchanged stops the rebuild there. A hit
 is believed without reading its blobs. If one later proves bad, the build starts again and checks every hit.
-A hit in a remote cache is believed in the same way, and a blob is downloaded only once something needs it.
 """
 
 from __future__ import annotations
 
 import errno
-import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 
@@ -17,8 +15,9 @@ import msgpack
 from buildtc.artifacts.blobs import Blob, sha256
 from buildtc.cache import files, leases
 from buildtc.cache.store import BadRead, Store
-from buildtc.engine.actions import LOCAL, Action, Result
-from buildtc.engine.results import FROM, Results
+from buildtc.engine.actions import LOCAL, Action, Result, Step
+from buildtc.engine.results import Results
+from buildtc.engine.sharing import UNUSABLE, Sharing
 from buildtc.engine.tasks import Future, Loop
 from buildtc.errors import BuildtcError, DiskFull
 
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
     from typing import Any
 
     from buildtc.engine.executor import Executor, Finished
-    from buildtc.engine.remote_cache import RemoteCache
     from buildtc.engine.tasks import Routine
     from buildtc.workspace.remotes import Remotes
 
@@ -45,16 +43,6 @@ class Undecided(BuildtcError):
 
 class _Doubt(Exception):
     """An action failed, and what other machines made may be to blame."""
-
-
-class Step:
-    """What became of one action. The `outcome` is None until it has one."""
-
-    def __init__(self, key: str, action: Action) -> None:
-        self.key, self.action = key, action
-        self.outcome: str | None = None
-        self.result: Result | None = None
-        self.runs: list[Finished] = []
 
 
 class Engine:
@@ -81,12 +69,7 @@ class Engine:
         self._local, self._borrowed = executor, executor is not None
         self._executor: Executor | None = None  # The local one, or a cluster in front of it.
         self.remotes, self.results = remotes, Results(store, remotes)
-        self._remote: RemoteCache | None = None
-        self._reads_remote = bool(remotes and remotes.cache)
-        self._downloads: dict[str, Future] = {}  # Those under way, by digest.
-        self._lookups: set[str] = set()  # Likewise, by key.
-        self._asked_through = 0  # In the log.
-        self._offered: set[str] = set()
+        self._sharing = Sharing(store, remotes, self.results, self._take_lease) if remotes and remotes.cache else None
         self.warnings: list[str] = []
         self.keep_going, self.verify, self.dry_run = keep_going, verify, dry_run
         self.started_ns = time.time_ns()
@@ -96,14 +79,13 @@ class Engine:
 
     def build(self, goal: Callable[[], Routine]) -> Any:
         """The value of the coroutine that `goal` makes."""
-        trouble = None
+        succeeded = False
         try:
             for _ in range(_ATTEMPTS):
                 try:
                     value = self._loop.run(goal(), self._wait)
                     self._finish_uploads()
-                    if trouble and self._remote and not self.errors:
-                        self._remote.trouble = self._remote.trouble or trouble
+                    succeeded = not self.errors
                     return value
                 except BadRead as bad_read:
                     failure: Exception = BuildtcError(f"{bad_read}, again and again. Build once nothing writes to it.")
@@ -114,33 +96,26 @@ class Engine:
                     self._finish_uploads()
                     raise
                 except (_Doubt, LookupError, TypeError, ValueError, AttributeError):
-                    if not self._has_believed_remote():
+                    if not (self._sharing and self._sharing.has_been_believed):
                         raise
-                    assert self.remotes and self.remotes.cache
-                    self.results.origins.remove(self.remotes.cache.origin)
-                    self._reads_remote, trouble = False, "it sent an entry that cannot be used"
-                    failure = BuildtcError(f"the remote cache: {trouble}. Build with --remote-cache ''.")
-                    self._remote_cache()
+                    self._sharing.stop_reading()
+                    failure = BuildtcError(f"the remote cache: {UNUSABLE}. Build with --remote-cache ''.")
                 if self._executor:
                     self._executor.cancel()
                 self._start_over(check_hits=True)
             raise failure
         finally:
-            self._close()
+            self._close(succeeded)
 
-    def _close(self) -> None:
-        if self._remote:
-            self._remote.close()
-            if self._remote.trouble and self.remotes:
-                self.warnings.append(
-                    f"the remote cache {self.remotes.origins()[0]}: {self._remote.trouble}. The build went on locally."
-                )
+    def _close(self, succeeded: bool) -> None:
+        if self._sharing:
+            self.warnings += self._sharing.close(succeeded)
         if self._executor and self._executor is not self._local:
             self._executor.close()
         if self._local and not self._borrowed:
             self._local.close()
             self._local = None
-        self._executor = self._remote = None
+        self._executor = None
         if self._lease is not None:
             leases.release(self._lease)
             self._lease = None
@@ -176,23 +151,20 @@ class Engine:
         record = self.results.recall(key)
         if record and self._check_hits and not self.verify:
             record = record if all(map(self.store.holds, Result(record).outputs.values())) else None
-        if not record and self._reads_remote and action.reach != LOCAL and not _is_unknown(action):
-            self._unasked.add(key)
-        else:
+        if record or not self._sharing or _is_unknown(action) or not self._sharing.will_ask(step):
             self._decide(step, record)
         return future
 
     async def bring(self, blobs: Iterable[Blob]) -> None:
         """Downloads those of the blobs that only a remote cache has so far."""
-        for download in [self._download(blob) for blob in self._absent(blobs)]:
+        for download in [self._sharing.download(blob) for blob in self._absent(blobs)] if self._sharing else ():
             await download
 
     def _decide(self, step: Step, record: dict[str, Any] | None) -> None:
         if record and not self.verify:
             self.results.use(step.key, record)
-            scheduler = self.remotes and self.remotes.scheduler
-            if all(origin == scheduler for origin, _ in record.get(FROM, ())):
-                self._offer(step, record, fresh=False)
+            if self._sharing:
+                self._sharing.offer(step, record, fresh=False)
             self._finish(step, step.outcome or CACHED, Result(record))
             return
         if record:
@@ -229,71 +201,12 @@ class Engine:
             self.store.prepare()
             self._lease = leases.take(self.store.folder, self.started_ns, self.store.file_mode)
 
-    def _remote_cache(self) -> RemoteCache:
-        if self._remote is None:
-            from buildtc.engine.remote_cache import RemoteCache
-
-            assert self.remotes
-            self._take_lease()
-            self._remote = RemoteCache(self.store, self.remotes)
-        return self._remote
-
-    def _has_believed_remote(self) -> bool:
-        return self._reads_remote and bool(self.results.slots)
-
     def _absent(self, blobs: Iterable[Blob]) -> list[Blob]:
-        foreign = (blob for blob in blobs if blob.digest in self.results.foreign and blob not in self._origins)
-        return [blob for blob in foreign if not os.path.exists(self.store.path(blob))] if self._reads_remote else []
-
-    def _download(self, blob: Blob) -> Future:
-        if blob.digest not in self._downloads:
-            self._downloads[blob.digest] = Future()
-            self._remote_cache().download(blob)
-        return self._downloads[blob.digest]
-
-    def _offer(self, step: Step, record: dict[str, Any], fresh: bool) -> None:
-        action = step.action
-        if self.remotes and self.remotes.upload and action.reach != LOCAL and action.stage.shares(record["value"]):
-            if self.remotes.signs and self._rests_on_another_signer(action):
-                return
-            if fresh or step.key not in self._offered:
-                self._remote_cache().upload(step.key, record, fresh)
-            self._offered.add(step.key)
-
-    def _rests_on_another_signer(self, action: Action) -> bool:
-        """A signature must not vouch for inputs that its key does not cover, and that someone else supplied."""
-        from buildtc.cache.signing import Signer
-
-        assert self.remotes
-        signers = {signer for origin, signer in self.results.inherited(action) if origin != self.remotes.scheduler}
-        return bool(signers) and signers != {Signer.from_environment().public}
+        return [blob for blob in blobs if blob not in self._origins and self._sharing and self._sharing.lacks(blob)]
 
     def _finish_uploads(self) -> None:
-        if self._remote and self.remotes and self.remotes.upload:
-            for batch in _batches(self.log):
-                self._remote.upload_batch(batch)
-            self._remote.finish_uploads()
-
-    def _ask_remote(self) -> None:
-        """All at once, now that every coroutine has submitted what it can."""
-        for batch in _batches(self.log[self._asked_through :]) if self._unasked else ():
-            if keys := sorted(batch & self._unasked):
-                self._remote_cache().look_up(keys, batch, with_blobs=self._check_hits and not self.verify)
-                self._unasked -= batch
-                self._lookups.update(keys)
-        self._asked_through = len(self.log)
-
-    def _hear(self, kind: str, subject: str, answer: Any, signer: str | None = None) -> None:
-        if kind == "blob" and subject in self._downloads:
-            if not answer:
-                raise BadRead(f"the remote cache did not give the blob {subject}")
-            self._loop.resolve(self._downloads.pop(subject), None)
-        elif kind == "entry" and subject in self._lookups:
-            assert self.remotes
-            self._lookups.remove(subject)
-            answer = answer if answer and self.steps[subject].action.stage.shares(answer["value"]) else None
-            record = answer and self.results.remember(subject, answer, [(self.remotes.origins()[0], signer)])
-            self._decide(self.steps[subject], record)
+        if self._sharing:
+            self._sharing.finish_uploads(self.log)
 
     def _foresee(self, step: Step) -> None:
         if step.action.stage.analysis:
@@ -309,28 +222,33 @@ class Engine:
         self._loop.resolve(self._futures[step.key], result)
 
     def _wait(self) -> None:
-        self._ask_remote()
-        remote, executor = self._remote, self._executor if self._unfinished else None
-        for finished in executor.wait(remote.connections if remote else ()) if executor else ():
-            self._unfinished -= 1
-            step = self.steps[finished.key]
-            step.runs.append(finished)
-            if isinstance(finished.outcome, BadRead):
-                raise finished.outcome
-            if isinstance(finished.outcome, dict):
-                error = self._accept(step, finished.outcome, finished.origin)
-            elif self._is_doubtful(step, error := finished.outcome):
-                raise _Doubt
-            if error:
-                step.outcome = FAILED
-                self._loop.fail(self._futures[step.key], error)
-        for answer in remote.answers(block=not executor) if remote else ():
-            self._hear(*answer)
+        sharing, executor = self._sharing, self._executor if self._unfinished else None
+        if sharing:
+            sharing.ask(self.log, with_blobs=self._check_hits and not self.verify)
+        for finished in executor.wait(sharing.connections if sharing else ()) if executor else ():
+            self._receive(finished)
+        for step, record in sharing.answers(block=not executor) if sharing else ():
+            self._decide(step, record)
         known, titles = len(self._futures), executor.titles() if executor else ["asking the remote cache"]
-        self._progress(known - self._unfinished - len(self._lookups), known, titles)
+        self._progress(known - self._unfinished - (len(sharing.lookups) if sharing else 0), known, titles)
+
+    def _receive(self, finished: Finished) -> None:
+        self._unfinished -= 1
+        step = self.steps[finished.key]
+        step.runs.append(finished)
+        if isinstance(finished.outcome, BadRead):
+            raise finished.outcome
+        if isinstance(finished.outcome, dict):
+            error = self._accept(step, finished.outcome, finished.origin)
+        elif self._is_doubtful(step, error := finished.outcome):
+            raise _Doubt
+        if error:
+            step.outcome = FAILED
+            self._loop.fail(self._futures[step.key], error)
 
     def _is_doubtful(self, step: Step, error: Exception) -> bool:
-        return step.action.stage.reach != LOCAL and self._has_believed_remote() and not isinstance(error, DiskFull)
+        believed = bool(self._sharing and self._sharing.has_been_believed)
+        return believed and step.action.stage.reach != LOCAL and not isinstance(error, DiskFull)
 
     def _accept(self, step: Step, record: dict[str, Any], origin: str | None) -> Exception | None:
         result, lasts = Result(record), step.action.stage.lasts(record["value"])
@@ -347,8 +265,8 @@ class Engine:
                     f"{step.action.place}: --verify: {step.action.title} gave a different {difference} when it was "
                     "redone. The cache now has the new result. Make it depend on nothing but its declared inputs."
                 )
-        if lasts:
-            self._offer(step, record, fresh=True)
+        if lasts and self._sharing:
+            self._sharing.offer(step, record, fresh=True)
         self._finish(step, RUN, result)
         return None
 
@@ -375,11 +293,8 @@ class Engine:
         self._futures: dict[str, Future] = {}
         self._expected: dict[str, Result] = {}
         self._unfinished = 0
-        self._unasked: set[str] = set()
-        self._asked_through = 0
-        self._downloads, self._lookups = {}, set()
-        if self._remote:
-            self._remote.forget()
+        if self._sharing:
+            self._sharing.start_over(self._loop)
         self._origins: dict[Blob, str] = {}
         self.sources: dict[str, Blob] = {}
         self.errors: list[Exception] = []
@@ -398,15 +313,6 @@ class _Unmade(dict[str, Blob]):
 
 def _is_unknown(action: Action) -> bool:
     return any(blob.size == _UNKNOWN for blob in action.inputs.values())
-
-
-def _batches(log: Iterable[tuple[Action, Step]]) -> list[set[str]]:
-    """The keys of each owner's actions of one stage and target. Every build asks for those together."""
-    batches: dict[object, set[str]] = {}
-    for action, step in log:
-        if action.reach != LOCAL:
-            batches.setdefault((action.stage, action.about["owner"], action.about.get("target")), set()).add(step.key)
-    return list(batches.values())
 
 
 def _difference(old: Result, new: Result) -> str | None:

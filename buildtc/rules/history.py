@@ -11,8 +11,8 @@ from collections.abc import Mapping
 
 from buildtc.artifacts.blobs import checksum
 from buildtc.cache.store import Store
-from buildtc.engine.actions import Action
-from buildtc.engine.engine import CACHED, FAILED, RUN, Engine, Step
+from buildtc.engine.actions import Action, Step
+from buildtc.engine.engine import CACHED, FAILED, RUN, Engine
 from buildtc.workspace.root import Workspace
 
 TYPE_CHECKING = False
