@@ -13,10 +13,11 @@ from buildtc.cli.stores import remotes_of
 from buildtc.engine.engine import CACHED, RUN, Engine
 from buildtc.errors import BuildtcError
 from buildtc.rules import history, receipts
-from buildtc.rules.build import Built, build
+from buildtc.rules.build import MODEL_STAGES, Built, build
 from buildtc.rules.graph import Graph, Patterns, load_graph
 from buildtc.rules.model_test import run_tests
 from buildtc.rules.outputs import Published
+from buildtc.stages import CHECK
 from buildtc.workspace.root import Workspace
 
 TYPE_CHECKING = False
@@ -49,8 +50,9 @@ class Session:
         self._args, self._workspace, self._outcome, self._check = args, workspace, outcome, check
         self._bar = Progress()
         modes = {mode: getattr(args, mode) for mode in ("keep_going", "verify", "dry_run")}
+        remotes, expected = remotes_of(workspace, args), (CHECK, *MODEL_STAGES)
         self._engine = Engine(
-            store, job_count(args), self._progress, executor, remotes=remotes_of(workspace, args), **modes
+            store, job_count(args), self._progress, executor, remotes=remotes, expected=expected, **modes
         )
         self._receipt_for: Patterns | None = None
 

@@ -14,7 +14,6 @@ import time
 from argparse import Namespace
 from contextlib import ExitStack, suppress
 
-from buildtc import stages
 from buildtc.cache.store import Store
 from buildtc.cli.changes import Follower, is_outdated
 from buildtc.cli.follow_up import FollowUp
@@ -26,6 +25,7 @@ from buildtc.engine import compiler
 from buildtc.engine.workers import Workers
 from buildtc.errors import BuildtcError
 from buildtc.rules import tree
+from buildtc.rules.build import MODEL_STAGES
 from buildtc.workspace.labels import parse_pattern
 from buildtc.workspace.root import SETTINGS_FILE, Workspace, cache_cap
 
@@ -35,8 +35,6 @@ _CHECK_SECONDS = 0.25  # Between looks at the inputs of a running build,
 _CHECK_SHARE = 0.1  # which take at most this share of its time.
 _MAX_DROPS = 100  # In a row, for an input that never holds still.
 _WARM_WORKERS = 4
-_WARM_STAGES = (stages.IMPORT, stages.PLAN, stages.PACK, stages.KERNEL, stages.LINK, stages.BUNDLE)
-_PRELOAD = [*(stage.module for stage in _WARM_STAGES), "buildtc.toolchains.llvm"]
 
 
 class _Superseded(Exception):
@@ -143,5 +141,5 @@ class _Watch:
             workers = Workers(store, job_count(self._args))
             self._per_cache.callback(workers.close)
             self._open = (self._workspace.cache, store, workers)
-        self._open[2].warm_up(_WARM_WORKERS, _PRELOAD)  # Also in place of any that were stopped.
+        self._open[2].warm_up(_WARM_WORKERS, MODEL_STAGES)  # Also in place of any that were stopped.
         return self._open[1:]

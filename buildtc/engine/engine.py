@@ -15,7 +15,7 @@ import msgpack
 from buildtc.artifacts.blobs import Blob, sha256
 from buildtc.cache import files, leases
 from buildtc.cache.store import BadRead, Store
-from buildtc.engine.actions import LOCAL, Action, Result, Step
+from buildtc.engine.actions import LOCAL, Action, Result, Stage, Step
 from buildtc.engine.results import Results
 from buildtc.engine.sharing import UNUSABLE, Sharing
 from buildtc.engine.tasks import Future, Loop
@@ -50,7 +50,8 @@ class Engine:
 
     With `keep_going`, failures collect in `errors`. With `verify`, every result is made afresh and compared with the
     cache's, or with a second one. A `dry_run` runs only analysis, and counts the other misses as run.
-    What goes wrong with `remotes`, and does not stop the build, collects in `warnings`.
+    What goes wrong with `remotes`, and does not stop the build, collects in `warnings`. Its own workers get ready
+    for the `expected` stages ahead of time.
     """
 
     def __init__(
@@ -64,8 +65,9 @@ class Engine:
         verify: bool = False,
         dry_run: bool = False,
         remotes: Remotes | None = None,
+        expected: Sequence[Stage] = (),
     ) -> None:
-        self.store, self._jobs, self._progress = store, jobs, progress
+        self.store, self._jobs, self._progress, self._expected_stages = store, jobs, progress, expected
         self._local, self._borrowed = executor, executor is not None
         self._executor: Executor | None = None  # The local one, or a cluster in front of it.
         self.remotes, self.results = remotes, Results(store, remotes)
@@ -185,7 +187,7 @@ class Engine:
         if self._local is None:
             from buildtc.engine.workers import Workers
 
-            self._local = Workers(self.store, self._jobs)
+            self._local = Workers(self.store, self._jobs, self._expected_stages)
         if self._executor is None and self.remotes and self.remotes.scheduler and not self.dry_run:
             from buildtc.engine.cluster import Cluster
 

@@ -24,9 +24,11 @@ from buildtc.errors import BuildtcError, describe
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MAX_HELD_BYTES = 128 << 20
+_NEXT_ACTION_SECONDS = 0.01  # An action that follows from the last one comes sooner than this.
 
 
 def serve(store: Store, connection: Connection, inherited: Sequence[Connection], preload: Sequence[str]) -> None:
+    """Whenever it has nothing to do, it imports the next module of `preload`, and calls any `warm_up` in that."""
     for other in inherited:  # Or the workers would keep each other alive after the build is killed.
         other.close()
     for number in _STOP_SIGNALS:
@@ -40,11 +42,12 @@ def serve(store: Store, connection: Connection, inherited: Sequence[Connection],
     gc.freeze()  # What the build owned is not ours to finalise.
     gc.set_threshold(50_000)  # Stages make many small objects, and few cycles.
     gc.enable()
-    for module in preload:
-        with contextlib.suppress(Exception):  # An action that needs it will say what is wrong.
-            getattr(importlib.import_module(module), "warm_up", int)()
+    unloaded, pause = list(preload), 0.0
     with contextlib.suppress(EOFError, OSError):
         while True:
+            while unloaded and not connection.poll(pause):
+                _load(unloaded.pop(0))
+                pause = 0.0
             request = msgpack.unpackb(connection.recv_bytes())
             busy = True
             fcntl.fcntl(connection, fcntl.F_SETFL, flags | os.O_ASYNC)
@@ -54,6 +57,12 @@ def serve(store: Store, connection: Connection, inherited: Sequence[Connection],
             fcntl.fcntl(connection, fcntl.F_SETFL, flags)
             busy = False
             connection.send_bytes(msgpack.packb(reply))
+            pause = _NEXT_ACTION_SECONDS
+
+
+def _load(module: str) -> None:
+    with contextlib.suppress(Exception):  # An action that needs it will say what is wrong.
+        getattr(importlib.import_module(module), "warm_up", int)()
 
 
 def _stop(*_: object) -> None:

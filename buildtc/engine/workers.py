@@ -14,7 +14,7 @@ from typing import Any
 import msgpack
 
 from buildtc.cache.store import BadRead, Store
-from buildtc.engine.actions import Action
+from buildtc.engine.actions import Action, Stage
 from buildtc.engine.executor import Finished
 from buildtc.engine.worker import serve
 from buildtc.errors import BuildtcError, DiskFull
@@ -25,34 +25,42 @@ _GRACE_SECONDS = 1.0  # For a busy worker to clean up after it is told to stop.
 
 
 class _Worker:
-    def __init__(self, store: Store, others: list[_Worker], preload: Sequence[str]) -> None:
+    def __init__(self, store: Store, others: list[_Worker], stages: Sequence[Stage]) -> None:
         context = multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
         inherited = [worker.connection for worker in (self, *others)]
+        preload = [stage.module for stage in stages]
         self.process = context.Process(target=serve, args=(store, theirs, inherited, preload), daemon=True)
         self.process.start()
         theirs.close()
-        self.imported: set[str] = set()
+        self.stages = set(stages)  # Those that it has run, or gets ready for.
         self.job: tuple[str, Action] | None = None
         self.start_ns = 0
 
+    def readiness(self, stage: Stage) -> tuple[bool, int]:
+        return stage in self.stages, len({tool for known in self.stages for tool in known.tools} & set(stage.tools))
+
 
 class Workers:
-    def __init__(self, store: Store, limit: int) -> None:
-        self._store, self._limit = store, limit
+    """`expected` has the stages that most builds go through, in order. The first of them leave cores idle, so while
+    one runs, a spare worker imports what the later ones need."""
+
+    def __init__(self, store: Store, limit: int, expected: Sequence[Stage] = ()) -> None:
+        self._store, self._limit, self._expected = store, limit, expected
         self._workers: list[_Worker] = []
         self._queue: deque[tuple[str, Action, Mapping[str, str]]] = deque()
 
-    def warm_up(self, count: int, preload: Sequence[str] = ()) -> None:
-        """Starts workers until there are `count`. Each imports those modules, and calls any `warm_up` in them."""
+    def warm_up(self, count: int, stages: Sequence[Stage] = ()) -> None:
+        """Starts workers until there are `count`, which get ready for those stages while they have nothing to do."""
         while len(self._workers) < min(count, self._limit):
-            self._workers.append(_Worker(self._store, self._workers, preload))
+            self._workers.append(_Worker(self._store, self._workers, stages))
 
     def submit(self, key: str, action: Action, origins: Mapping[str, str]) -> None:
         self._queue.append((key, action, origins))
         self._dispatch()
 
     def wait(self, also: Sequence[Connection] = ()) -> list[Finished]:
+        self._look_ahead()
         busy = {worker.connection: worker for worker in self._workers if worker.job}
         ready = wait([*busy, *also], _TICK_SECONDS)
         finished = [self._receive(worker) for connection, worker in busy.items() if connection in ready]
@@ -71,6 +79,13 @@ class Workers:
 
     def close(self) -> None:
         self._dismiss(list(self._workers))
+
+    def _look_ahead(self) -> None:
+        running = {worker.job[1].stage for worker in self._workers if worker.job}
+        known = {stage for worker in self._workers for stage in worker.stages}
+        first = next((n for n, stage in enumerate(self._expected) if stage in running and stage.analysis), None)
+        if first is not None and (later := [stage for stage in self._expected[first:] if stage not in known]):
+            self.warm_up(len(self._workers) + 1, later)
 
     def _dismiss(self, workers: list[_Worker]) -> None:
         for worker in workers:
@@ -105,8 +120,7 @@ class Workers:
                 self.warm_up(len(self._workers) + 1)
                 idle = self._workers[-1:]
             _, action, origins = self._queue[0]
-            tools = set(action.stage.tools)
-            worker = max(idle, key=lambda worker: len(worker.imported & tools))
+            worker = max(idle, key=lambda worker: worker.readiness(action.stage))
             worker.start_ns = time.time_ns()
             try:
                 worker.connection.send_bytes(msgpack.packb(request_of(action, origins)))
@@ -115,7 +129,7 @@ class Workers:
                     self._dismiss([worker])
                     continue
             worker.job = self._queue.popleft()[:2]
-            worker.imported |= tools
+            worker.stages.add(action.stage)
 
 
 def request_of(action: Action, origins: Mapping[str, str]) -> tuple[object, ...]:

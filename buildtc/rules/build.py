@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from buildtc import stages
 from buildtc.engine.engine import Engine
 from buildtc.engine.tasks import Future
 from buildtc.errors import BuildtcError
@@ -26,6 +27,8 @@ _BUILDERS = {
     "http_file": build_http_file,
     "model_test": build_model_test,
 }
+# What a model goes through. `pack` comes before `plan`, since it needs part of the same and new weights need it alone.
+MODEL_STAGES = (stages.IMPORT, stages.PACK, stages.PLAN, stages.KERNEL, stages.LINK, stages.BUNDLE)
 
 
 class Built:

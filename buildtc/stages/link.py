@@ -8,6 +8,10 @@ from buildtc.stages.signature import Inputs, Outcome, Params
 from buildtc.toolchains import linker
 
 
+def warm_up() -> None:
+    from buildtc.toolchains import cpu_entry, cpu_header, llvm  # noqa: F401
+
+
 def run(params: Params, inputs: Inputs) -> Outcome:
     """Every input but a CPU's `program` is a compiled kernel, or what the runtime stage made."""
     objects = [content for name, content in inputs.items() if name != "program"]
