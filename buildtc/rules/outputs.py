@@ -121,17 +121,19 @@ class _Out:
         self.temporary = f"{root}/{_ARTIFACTS}/unfinished"
         self._folders: set[str] = set()
 
-    def file(self, path: str, blob: Blob, executable: bool = False) -> None:
+    def file(self, path: str, blob: Blob, executable: bool = False) -> bool:
+        """Whether it had to be copied, which checks the cache's copy."""
         place = self._clear_way(path)
         self._seen.output(place)
         plain = os.path.isfile(place) and not os.path.islink(place)
         if plain and bool(os.stat(place).st_mode & 0o100) == executable and is_intact(self._store, place, blob):
-            return
+            return False
         content = self._store.read(blob)
         if not plain:
             _remove(place)
         self._clear_way(f"{_ARTIFACTS}/")
         write_atomically(place, [content], 0o777 if executable else 0o666, self.temporary)
+        return True
 
     def artifact(self, path: str, files: Mapping[str, Blob]) -> None:
         versions, digest = f"{_ARTIFACTS}/{checksum(path.encode())[:16]}", files[MANIFEST].digest[:32]
@@ -141,9 +143,8 @@ class _Out:
             if first.setdefault(blob, place) != place and self._twin(place, first[blob]):
                 continue
             self._seen.output(cached := self._store.path(blob))  # Loading by digest reads this copy.
-            if not is_intact(self._store, cached, blob):
+            if not self.file(place, blob) and not is_intact(self._store, cached, blob):
                 raise BadRead(f"{cached} is damaged")
-            self.file(place, blob)
         link, target = self._clear_way(path), "../" * path.count("/") + f"{versions}/{digest}"
         self._seen.output(link)
         if not os.path.islink(link):

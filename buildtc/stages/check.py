@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -144,6 +145,7 @@ _RULES: dict[str, type[_Rule]] = {
 
 def run(params: Params, inputs: Inputs) -> Outcome:
     """The value has, for each declared (kind, attributes), its `attributes` or else its `problem`."""
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # They are in no key, and looking for them reads every package.
     checked: list[dict[str, Any]] = []
     for kind, attributes in params["rules"]:
         try:
