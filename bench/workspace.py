@@ -1,8 +1,10 @@
 """A throwaway buildtc workspace with one model and its own empty cache, built as a user would build it."""
 
 import json
+import os
 import shutil
 import subprocess
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -69,6 +71,10 @@ class Workspace:
 
 
 def compile_bytecode() -> None:
-    """Gives a checkout the bytecode that an installed wheel has. The rows report a missing buildtc."""
+    """Gives a checkout, and every contestant's libraries, the bytecode that pip would. Without it, and with
+    PYTHONDONTWRITEBYTECODE set, every process would be timed compiling them. The rows report a missing buildtc."""
     with suppress(Failure):
         run([*PYTHON, "-c", "import buildtc, compileall; compileall.compile_dir(buildtc.__path__[0])"])
+    if os.access(packages := sysconfig.get_path("purelib"), os.W_OK):
+        with suppress(Failure):  # Some packages ship files that are not valid Python.
+            run([*PYTHON, "-m", "compileall", "-qq", "-j0", packages])
