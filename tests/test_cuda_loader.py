@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -182,7 +183,7 @@ def test_with_no_fitting_variant_the_error_says_what_each_side_has(driver, built
 def test_devices_prints_a_target_for_each_chip_and_driver(driver):
     driver.chips, driver.version = [(8, 6), (10, 3), (3, 7)], 12080
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        devices_command()
+        devices_command(Namespace())
     assert (
         '# CUDA device 0 (Stand-in, sm_86, CUDA 12.8)\nptx_target(name = "cuda0", sm = "sm_86", ptx = "7.1")\n'
         '# CUDA device 1 (Stand-in, sm_103, CUDA 12.8)\nptx_target(name = "cuda1", sm = "sm_100", ptx = "8.6")\n'

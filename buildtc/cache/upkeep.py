@@ -21,6 +21,7 @@ from buildtc.cache.store import RECEIPTS, RESULTS, Store, read_record
 UNFINISHED = "unfinished"
 _NAME = re.compile(f"{ENTRY.pattern}|{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{16}}")
 _CLOCK_LAG_NS = 20_000_000  # File times come from a clock that ticks more slowly than ours.
+_FAR_FUTURE_NS = 3600 * 10**9
 _LOW_WATER = 0.9  # Of the cap. Trimming to the cap itself would make every later build scan.
 
 
@@ -78,7 +79,7 @@ def trim(store: Store, cap: int, spare_since_ns: int | None = None) -> tuple[int
         before = size = sum(entry.size for entry in found)
         goal = int(cap * _LOW_WATER) if size > cap else cap
         for entry in found:
-            if entry.used > now + _CLOCK_LAG_NS and entry.used > time.time_ns() + 3600 * 10**9:
+            if entry.used > time.time_ns() + _FAR_FUTURE_NS:
                 entry.used = 0  # A clock that was once wrong must not keep it for ever.
         if size > goal:
             _pass_on_use(found)

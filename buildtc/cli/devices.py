@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from argparse import Namespace
 from collections.abc import Iterator
 
 from buildtc.artifacts.ptx import FIRST_DRIVER, LOWEST_PTX, capability, spell
@@ -13,7 +14,7 @@ from buildtc.runtime.cores import usable_cores
 from buildtc.toolchains.cpu_targets import resolve_cpu
 
 
-def devices_command() -> None:
+def devices_command(args: Namespace) -> None:
     for kind, lines in (("CPU", _cpu()), ("CUDA", _cuda()), ("OpenCL", _opencl())):
         try:
             for line in lines:

@@ -116,7 +116,7 @@ def _print_kernel(subject: Subject, targets: list[Target], args: Namespace) -> N
         for form, text in each["code"].items():
             if len(found) > 1 or not args.emit:
                 print(printable(f"==== {each['name']} on {each['target']}: {_TITLES[form]} ===="))
-            print(*("\t".join(map(printable, line.split("\t"))) for line in text.splitlines()), sep="\n")
+            print(*(printable(line, also="\t") for line in text.splitlines()), sep="\n")
 
 
 def _matching(subject: Subject, targets: list[Target], wanted: str) -> list[tuple[Target, Record]]:

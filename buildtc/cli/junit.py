@@ -6,6 +6,7 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from buildtc.cli.outcome import Outcome
+from buildtc.cli.text import printable
 from buildtc.errors import describe
 from buildtc.stages import TEST_FAILED, TEST_SKIPPED
 
@@ -34,4 +35,4 @@ def junit_xml(outcome: Outcome) -> bytes:
 
 def _legal(text: str) -> str:
     """XML cannot hold most control characters, even escaped."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    return printable(text, also="\n\t")

@@ -31,7 +31,7 @@ def _run(words: list[str]) -> int:
         parser.error("name a command. --help lists them")
     name = f"{args.command}_command"
     command = getattr(__import__(f"buildtc.cli.{COMMANDS[args.command][0]}", fromlist=[name]), name)
-    return (command() if args.command == "devices" else command(args)) or 0
+    return command(args) or 0
 
 
 def main() -> None:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from math import floor, log10
 
 
-def printable(text: object) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+def printable(text: object, also: str = "") -> str:
+    return "".join(c if c.isprintable() or c in also else ascii(c)[1:-1] for c in str(text))
 
 
 def figure(value: float) -> str:
