@@ -46,13 +46,15 @@ def serve(store: Store, connection: Connection, inherited: Sequence[Connection],
     with contextlib.suppress(EOFError, OSError):
         while True:
             while unloaded and not connection.poll(pause):
-                _load(unloaded.pop(0))
+                _load(unloaded.pop(0), warm=True)
                 pause = 0.0
             request = msgpack.unpackb(connection.recv_bytes())
             busy = True
             fcntl.fcntl(connection, fcntl.F_SETFL, flags | os.O_ASYNC)
             if connection.poll():
                 return
+            if request[0] not in sys.modules:
+                _load(request[0], warm=False)
             reply = execute(store, *request)
             fcntl.fcntl(connection, fcntl.F_SETFL, flags)
             busy = False
@@ -60,9 +62,16 @@ def serve(store: Store, connection: Connection, inherited: Sequence[Connection],
             pause = _NEXT_ACTION_SECONDS
 
 
-def _load(module: str) -> None:
+def _load(module: str, warm: bool) -> None:
+    """What an import makes lives as long as the process, so the collector need never look at it."""
+    gc.collect()  # Or the garbage of earlier actions would stay too.
+    gc.disable()
     with contextlib.suppress(Exception):  # An action that needs it will say what is wrong.
-        getattr(importlib.import_module(module), "warm_up", int)()
+        loaded = importlib.import_module(module)
+        if warm and hasattr(loaded, "warm_up"):
+            loaded.warm_up()
+    gc.freeze()
+    gc.enable()
 
 
 def _stop(*_: object) -> None:
