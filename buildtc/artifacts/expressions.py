@@ -59,11 +59,12 @@ class Condition(NamedTuple):
 class Expr:
     """Immutable. Build one with `dimension`, `symbol`, `as_expr` and the arithmetic operators."""
 
-    __slots__ = ("constant", "terms")
+    __slots__ = ("_hash", "constant", "terms")
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int) -> None:
         self.terms = terms
         self.constant = constant
+        self._hash: int | None = None
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Expr):
@@ -71,7 +72,9 @@ class Expr:
         return not self.terms and self.constant == other
 
     def __hash__(self) -> int:
-        return hash((self.constant, *((atom.name, n) for atom, n in self.terms)) if self.terms else self.constant)
+        if self._hash is None:
+            self._hash = hash((self.constant, *[(a.name, n) for a, n in self.terms]) if self.terms else self.constant)
+        return self._hash
 
     def __ge__(self, other: Dim) -> Condition:
         return Condition(self - other)
@@ -103,6 +106,8 @@ class Expr:
     def __add__(self, other: Dim) -> Expr:
         if not isinstance(other, Expr):
             return Expr(self.terms, self.constant + other)
+        if not (self.terms and other.terms):
+            return Expr(self.terms or other.terms, self.constant + other.constant)
         return _collect(self.terms + other.terms, self.constant + other.constant)
 
     def __sub__(self, other: Dim) -> Expr:
@@ -141,11 +146,11 @@ class Expr:
 
     @property
     def low(self) -> int:
-        return self.constant + sum(f * (atom.low if f > 0 else atom.high) for atom, f in self.terms)
+        return self.constant + sum([f * (atom.low if f > 0 else atom.high) for atom, f in self.terms])
 
     @property
     def high(self) -> int:
-        return self.constant + sum(f * (atom.high if f > 0 else atom.low) for atom, f in self.terms)
+        return self.constant + sum([f * (atom.high if f > 0 else atom.low) for atom, f in self.terms])
 
     @property
     def is_affine(self) -> bool:
@@ -202,15 +207,17 @@ class Expr:
     def substitute(self, values: Mapping[str, Expr]) -> Expr:
         """Replace the named indices, all at once."""
         terms: list[tuple[Atom, int]] = []
-        constant = self.constant
+        constant, in_order = self.constant, True
         for atom, factor in self.terms:
             if atom.symbols.isdisjoint(values):
                 terms.append((atom, factor))
                 continue
-            value = _apply(atom.kind, [arg.substitute(values) for arg in atom.args]) if atom.args else values[atom.name]
-            terms += [(inner, inner_factor * factor) for inner, inner_factor in value.terms]
+            value = _apply(atom.kind, *[a.substitute(values) for a in atom.args]) if atom.args else values[atom.name]
             constant += value.constant * factor
-        return _collect(terms, constant)
+            if value.terms:
+                terms += [(inner, inner_factor * factor) for inner, inner_factor in value.terms]
+                in_order = False
+        return Expr(tuple(terms), constant) if in_order or len(terms) == 1 else _collect(terms, constant)
 
     def evaluate(self, values: Mapping[str, Any], smaller: Any = min) -> Any:
         """With a number for every symbol, or an array and numpy's `minimum`."""
@@ -323,11 +330,12 @@ def from_plain(plain: Any) -> Expr:
         elif kind == "index":
             total += symbol(args[0], from_plain(args[1])) * factor
         else:
-            total += _apply(kind, list(map(from_plain, args))) * factor
+            total += _apply(kind, *map(from_plain, args)) * factor
     return total
 
 
-def _apply(kind: str, args: Sequence[Expr]) -> Expr:
+@lru_cache(4096)
+def _apply(kind: str, *args: Expr) -> Expr:
     if kind == "floordiv":
         return args[0] // args[1]
     return as_expr(product(args)) if kind == "product" else minimum(*args)
@@ -337,7 +345,7 @@ def _collect(terms: Iterable[tuple[Atom, int]], constant: int) -> Expr:
     factors: dict[str, tuple[Atom, int]] = {}
     for atom, factor in terms:
         factors[atom.name] = (atom, factor + factors[atom.name][1]) if atom.name in factors else (atom, factor)
-    return Expr(tuple(factors[name] for name in sorted(factors) if factors[name][1]), constant)
+    return Expr(tuple([factors[name] for name in sorted(factors) if factors[name][1]]), constant)
 
 
 def _factors(atom: Atom) -> list[Atom]:

@@ -18,6 +18,7 @@ from buildtc.graph.views import is_fixed, row_major
 from buildtc.kernels import scalar
 from buildtc.kernels.ir import COMPARISONS
 from buildtc.kernels.nest import Access, Apply, Axis, Constant, Nest, Position
+from buildtc.kernels.spec import PAGE_BYTES
 
 Array = NDArray[Any]
 
@@ -143,8 +144,19 @@ def evaluate(nests: Sequence[Nest], shape: Sequence[Dim], dtype: str, arrays: Ma
                 places = positions(dot(nest.store.index, row_major(shape)), nest.axes)
                 result.reshape(-1)[places.reshape(-1)] = np.broadcast_to(values[-1], places.shape).reshape(-1)
             else:
-                read(result, nest.store.index, nest.axes)[...] = values[-1]
+                assign(read(result, nest.store.index, nest.axes), values[-1])
     return plain(result, dtype)
+
+
+def assign(target: Array, source: Array) -> None:
+    """`target[...] = source`. A large transposition goes a few columns at a time, or their lines evict each other."""
+    large = source.shape == target.shape and source.size >= _CACHED_ELEMENTS
+    if not large or not source.strides[-1] or source.strides[-1] % (PAGE_BYTES // 8):
+        target[...] = source
+        return
+    width = 16 if source.strides[-1] % PAGE_BYTES else 8
+    for start in range(0, source.shape[-1], width):
+        target[..., start : start + width] = source[..., start : start + width]
 
 
 def plain(array: Array, dtype: str) -> Array:

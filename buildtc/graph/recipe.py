@@ -12,7 +12,7 @@ import numpy as np
 
 from buildtc.artifacts.dtypes import ITEM_BYTES, PRECISIONS, stored_as
 from buildtc.errors import BuildtcError
-from buildtc.graph.evaluate import Array, evaluate, narrowed, read
+from buildtc.graph.evaluate import Array, assign, evaluate, narrowed, read
 from buildtc.graph.structure import Stored
 from buildtc.kernels.nest import Access, Axis, Nest, volume
 
@@ -111,6 +111,6 @@ def _write(packing: Packing, source: Array, target: Array) -> None:
     blocks, left_over = divmod(packing.columns, packing.block)
     if blocks:
         split = (*values.shape[:2], blocks, packing.block)
-        target[:, :blocks] = values[..., : blocks * packing.block].reshape(split).transpose(0, 2, 1, 3)
+        assign(target[:, :blocks], values[..., : blocks * packing.block].reshape(split).transpose(0, 2, 1, 3))
     if left_over:
         target[:, blocks, :, :left_over] = values[..., -left_over:]

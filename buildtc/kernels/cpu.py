@@ -37,6 +37,8 @@ _L2_BYTES_PER_CYCLE = 32
 _L3_BYTES_PER_CYCLE = 12
 
 _TILE_OVERHEAD_CYCLES = 12  # Finding a tile's addresses, and leaving its loop.
+_PRICE_OF_A_SHAPE = 0.01  # Each shape of tile is code to compile, so it must save this share of the time.
+_SHORT_LOOP = 3  # Rounds. It costs more to enter and leave than to run.
 CYCLES_PER_PART = 4000  # Less work than this costs more to hand to another thread than to do.
 _MOST_RUN_TIME_ROWS = 8  # Every smaller number needs code of its own, for the last tile.
 _ENOUGH_TASKS = 48  # With this many, threads stay balanced whatever their number.
@@ -142,7 +144,7 @@ def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
 
 def _has_pairs(reduction: Reduction) -> bool:
     last = reduction.axes[-1]
-    return not reduction.guards and last.most > 1 and reduction.factors[0].offset.stride(last.name) == 1
+    return not reduction.guards and last.most > _SHORT_LOOP and reduction.factors[0].offset.stride(last.name) == 1
 
 
 def _contraction(nest: Nest, reduction: Reduction, machine: Cpu, factors: tuple[str, ...]) -> Tiling:
@@ -180,7 +182,8 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu, factors: tuple[
 
     def cycles_for(tile: tuple[int, int, int], width: int) -> float:
         shapes = product(_pieces(height, tile[0]), _pieces(width, tile[1]), _pieces(all_vectors, tile[2]))
-        return sum(ny * nx * nv * tile_cycles(y * x, v) for (y, ny), (x, nx), (v, nv) in shapes)
+        each = [ny * nx * nv * tile_cycles(y * x, v) for (y, ny), (x, nx), (v, nv) in shapes]
+        return sum(each) * (1 + _PRICE_OF_A_SHAPE * len(each))
 
     def cycles(tile: tuple[int, int, int]) -> float:
         """For a run-time number of rows, the cycles per row of small and large numbers alike."""
@@ -196,8 +199,10 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu, factors: tuple[
 
     y, x, vectors = min(candidates(), key=cycles)
     tile = (y, x, vectors * machine.lanes)
+    last = reduction.axes[-1].extent  # A first layer's window is all short loops.
+    unrolled = int(len(reduction.axes) > 1 and isinstance(last, int) and last <= _SHORT_LOOP)
     if depth * all_vectors * vector_bytes <= machine.l1_bytes:
-        return replace(_tiling(nest, machine, tile), pairs=pairs)
+        return replace(_tiling(nest, machine, tile), pairs=pairs, unrolled=unrolled)
     # The weights are large: finish with each block of them before going on to the next.
     varying = [position for position, axis in enumerate(nest.axes) if weights.uses(axis)]
     order = varying + [position for position in range(len(nest.axes)) if position not in varying]

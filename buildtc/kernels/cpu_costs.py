@@ -82,7 +82,9 @@ def saved_by_chain(cpu: Cpu, stages: Sequence[Stage], images: int, bands: int) -
     def outside_l2(size: float) -> float:
         return min(max(2 * size / cpu.l2_bytes - 1, 0), 1)
 
-    lost = tasks * len(stages) * _TURN_CYCLES
+    lost, last = tasks * len(stages) * _TURN_CYCLES, stages[-1]
+    # Short runs of a large result defeat the processor's prefetching.
+    lost += last.bytes * outside_l2(last.bytes) * cpu.lanes * (1 / last.columns - 1 / last.all_columns) / 4
     for stage in stages:
         # The first band waits for what all share. If that does not stay in L2, arithmetic hides most of the rest.
         fetch = stage.shared_bytes / _L3_BYTES_PER_CYCLE

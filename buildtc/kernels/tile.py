@@ -42,6 +42,8 @@ class Tile:
     def __init__(self, ir: Builder, nest: Nest, lanes: int, points: Sequence[Point]) -> None:
         self._ir, self._nest, self._lanes, self._points = ir, nest, lanes, points
         self._loaded: dict[tuple[int, Expr, int], Var] = {}
+        self._names: dict[Expr, list[str]] = {}
+        self._offsets: dict[tuple[Expr, ...], Expr] = {}
 
     def start(self, reduction: Reduction) -> list[Var]:
         """A total for each point, holding the initial value."""
@@ -60,14 +62,18 @@ class Tile:
         `across` is the number of active lanes when they run along a reduced axis, and not along the points'.
         """
         branches: dict[tuple[Guard, ...], list[_Term]] = {}
+        tapped: dict[tuple[Expr, int], Expr] = {}
         for number, point in enumerate(self._points):
-            offsets = [factor.offset.substitute(point.place) for factor in reduction.factors]
+            offsets = [self._at(factor.offset, point) for factor in reduction.factors]
             guards = [guard.substitute(point.place) for guard in reduction.guards]
             guards = [guard for guard in guards if not guard.always]
-            for tap in taps:
+            for position, tap in enumerate(taps):
                 tests = [guard.substitute(tap) for guard in guards]
                 if not any(test.never for test in tests):
-                    term = _Term([offset.substitute(tap) for offset in offsets], number)
+                    for offset in offsets:
+                        if (offset, position) not in tapped:
+                            tapped[offset, position] = offset.substitute(tap)
+                    term = _Term([tapped[offset, position] for offset in offsets], number)
                     branches.setdefault(tuple(test for test in tests if not test.always), []).append(term)
         identity = scalar.identity(reduction.combine, totals[0].dtype)
         for open_guards, terms in branches.items():
@@ -90,7 +96,7 @@ class Tile:
         for total, point in zip(totals, self._points, strict=True):
             factors = []
             for tensor, one, other in taps:
-                offset = one.substitute(point.place)
+                offset = self._at(one, point)
                 key = tensor, offset, self._active(offset, point)
                 if key not in loaded:
                     next_one = other.substitute(point.place)
@@ -145,12 +151,21 @@ class Tile:
             return vectors.position(self._ir, step.value.substitute(point.place), self._lanes, point.active)
         return self._ir.constant(step.value, self._lanes, step.dtype)
 
+    def _at(self, offset: Expr, point: Point) -> Expr:
+        """Worked out once for all the points of a row or a column, if it is the same along that."""
+        if offset not in self._names:
+            self._names[offset] = [name for name in point.place if offset.uses(name)]
+        key = (offset, *[point.place[name] for name in self._names[offset]])
+        if key not in self._offsets:
+            self._offsets[key] = offset.substitute(point.place)
+        return self._offsets[key]
+
     def _active(self, offset: Expr, point: Point) -> int:
         """One broadcast serves whole and partial vectors alike."""
         return point.active if offset.uses(vectors.LANE) else self._lanes
 
     def _read(self, access: Access, point: Point) -> Var:
-        offset = access.offset.substitute(point.place)
+        offset = self._at(access.offset, point)
         return self._load(access.tensor, offset, self._lanes, self._active(offset, point), 0.0)
 
     def _load(self, operand: int, offset: Expr, lanes: int, active: int, fill: float) -> Var:
