@@ -144,7 +144,7 @@ def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
 
 def _has_pairs(reduction: Reduction) -> bool:
     last = reduction.axes[-1]
-    return not reduction.guards and last.most > _SHORT_LOOP and reduction.factors[0].offset.stride(last.name) == 1
+    return not reduction.guards and last.most > 1 and reduction.factors[0].offset.stride(last.name) == 1
 
 
 def _contraction(nest: Nest, reduction: Reduction, machine: Cpu, factors: tuple[str, ...]) -> Tiling:
@@ -200,7 +200,7 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu, factors: tuple[
     y, x, vectors = min(candidates(), key=cycles)
     tile = (y, x, vectors * machine.lanes)
     last = reduction.axes[-1].extent  # A first layer's window is all short loops.
-    unrolled = int(len(reduction.axes) > 1 and isinstance(last, int) and last <= _SHORT_LOOP)
+    unrolled = int(not pairs and len(reduction.axes) > 1 and isinstance(last, int) and last <= _SHORT_LOOP)
     if depth * all_vectors * vector_bytes <= machine.l1_bytes:
         return replace(_tiling(nest, machine, tile), pairs=pairs, unrolled=unrolled)
     # The weights are large: finish with each block of them before going on to the next.

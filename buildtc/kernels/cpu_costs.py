@@ -19,7 +19,8 @@ _MEMORY_BYTES_PER_CYCLE = 11  # A large model's weights come from main memory in
 _TRANSFORM_CYCLES = 4  # For each vector on the far side of a Winograd transform.
 _STEP_CYCLES = 2000  # Starting a kernel with cold code, and the threads' meeting after it.
 _L3_BYTES_PER_CYCLE = E("L3", 24)
-_TRIP_BYTES_PER_CYCLE = E("TRIP", 24)  # Of a result that is written beyond L2 and read back.
+_TRIP_BYTES_PER_CYCLE = E("TRIP", 8)  # Of one that goes from core to core.
+_SPILL_BYTES_PER_CYCLE = 48  # Of a result that is written beyond L2 and read back.
 _TURN_CYCLES = E("TURN", 100)  # Entering a member's loops, and leaving them.
 _FEW_ROWS = E("FR", 0.5)  # A product of n rows is slower by this over n.
 _FEW_COLUMNS = E("FC", 0.2)  # And one of n vectors by this over n squared.
@@ -97,9 +98,10 @@ def saved_by_chain(cpu: Cpu, stages: Sequence[Stage], images: int, bands: int) -
     for threads, weight in _THREADS.items():
         busy = min(threads, max(1, int(work / len(stages) / CYCLES_PER_PART)))  # Those that one member has work for.
         # What one thread writes, another may read: a trip through the cache that they share.
-        trips = sum(s.bytes * max(outside_l2(1.5 * s.bytes / busy), 1 - 1 / busy) for s in inner)
+        trips = sum(s.bytes * outside_l2(1.5 * s.bytes / busy) / _SPILL_BYTES_PER_CYCLE for s in inner)
+        trips += sum(s.bytes for s in inner) * (1 - 1 / busy) / _TRIP_BYTES_PER_CYCLE
         meetings = len(inner) * _STEP_CYCLES * (busy - 1)
         idle = work * (-(-tasks // busy) * busy / tasks - 1) / 2  # Threads do not finish together unchained either.
         again = sum(stage.cycles * stage.overlap for stage in stages) * (min(busy, tasks) - 1) / images
-        saved += weight * (trips / _TRIP_BYTES_PER_CYCLE + meetings - idle - again)
+        saved += weight * (trips + meetings - idle - again)
     return saved - lost

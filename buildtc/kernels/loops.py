@@ -153,7 +153,13 @@ class _Loops:
                 tile.accumulate_pairs(reduction, totals, first, second)
                 prefetch(first)
             for _ in left_overs(self._ir, last.extent, 2):
-                tile.accumulate(reduction, totals, [place | {last.name: as_expr(last.extent // 2 * 2)}])
+                odd_one = place | {last.name: as_expr(last.extent // 2 * 2)}
+                if isinstance(last.extent, int):
+                    tile.accumulate_pairs(
+                        reduction, totals, odd_one, place | {last.name: as_expr(last.extent - 2)}, True
+                    )
+                else:  # It may be the only one.
+                    tile.accumulate(reduction, totals, [odd_one])
 
     @contextmanager
     def _over(self, axes: Sequence[Axis]) -> Iterator[dict[str, Expr]]:

@@ -89,18 +89,20 @@ class Tile:
                     self._ir.update(total, "fma" if len(factors) == 2 else reduction.combine, *factors, total)
         self._loaded = {}
 
-    def accumulate_pairs(self, reduction: Reduction, totals: Sequence[Var], first: Place, second: Place) -> None:
-        """Add two taps of a product of bfloat16s that has no guards."""
+    def accumulate_pairs(
+        self, reduction: Reduction, totals: Sequence[Var], first: Place, other: Place, alone: bool = False
+    ) -> None:
+        """Add two neighbouring taps of a product of bfloat16s that has no guards, or the first `alone`."""
         loaded: dict[tuple[int, Expr, int], Var] = {}
-        taps = [(f.tensor, f.offset.substitute(first), f.offset.substitute(second)) for f in reduction.factors]
+        taps = [(f.tensor, f.offset.substitute(first), f.offset.substitute(other)) for f in reduction.factors]
         for total, point in zip(totals, self._points, strict=True):
             factors = []
-            for tensor, one, other in taps:
+            for tensor, one, neighbour in taps:
                 offset = self._at(one, point)
                 key = tensor, offset, self._active(offset, point)
                 if key not in loaded:
-                    next_one = other.substitute(point.place)
-                    loaded[key] = vectors.load_pairs(self._ir, tensor, offset, next_one, self._lanes, key[-1])
+                    load = vectors.load_single if alone else vectors.load_pairs
+                    loaded[key] = load(self._ir, tensor, offset, self._at(neighbour, point), self._lanes, key[-1])
                 factors.append(loaded[key])
             self._ir.update(total, "dot", *factors, total)
 

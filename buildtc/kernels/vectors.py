@@ -37,6 +37,11 @@ def load_pairs(ir: Builder, operand: int, first: Expr, second: Expr, lanes: int,
     return ir.compute("or", ir.compute("shr", low, 16), high)
 
 
+def load_single(ir: Builder, operand: int, last: Expr, before: Expr, lanes: int, active: int) -> Var:
+    """As `load_pairs`, with a zero for the second. One load of the pair that ends with it is the quickest."""
+    return ir.compute("shr", load_pairs(ir, operand, before, last, lanes, active), 16)
+
+
 def position(ir: Builder, value: Expr, lanes: int, active: int) -> Var:
     """The value of an expression in each lane."""
     if not value.uses(LANE):
