@@ -62,7 +62,7 @@ def any_chain(monkeypatch):
     """Every possible chain and cut gets an arbitrary saving, so that small models meet all of them. The workers are
     forked from this process."""
 
-    def arbitrary(cpu, stages, images, bands):
+    def arbitrary(cpu, stages, images, bands, nests):
         return len(stages) ** 2 * (1 + zlib.crc32(repr((stages, images, bands)).encode()) / 2**32)
 
     monkeypatch.setattr(chains, "saved_by_chain", arbitrary)

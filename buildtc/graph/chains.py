@@ -43,13 +43,18 @@ class _Member(NamedTuple):
 
     shape: Shape
     item_bytes: int
-    innermost: int
+    order: tuple[int, ...]  # Of its dimensions in memory.
     rows: tuple[tuple[Rows, ...] | None, ...]  # For each dimension, of each nest. None where it cannot be cut.
     reaches: tuple[Reach | None, ...]  # For each dimension, into the member before.
     cycles: float
-    sharing: frozenset[int]  # If it is a matrix product, the dimensions whose rows share its weights.
+    sharing: frozenset[int]  # If it has weights, the dimensions whose rows share them.
+    is_window: bool  # As a depthwise convolution is.
     reads: tuple[_Read, ...]
     source: _Read | None  # What it reads from outside as well, if it starts the chain.
+
+    @property
+    def innermost(self) -> int:
+        return self.order[-1] if self.order else -1
 
 
 def chain(graph: Graph, layout: Layout, cpu: Cpu) -> None:
@@ -95,14 +100,13 @@ def _member(graph: Graph, layout: Layout, cpu: Cpu, node: Node, source: int | No
         )
         for access in main.reads()
     }
-    innermost, factors = [-1, *layout.order(node.output)][-1], main.reduction.factors if main.reduction else ()
-    is_product = len(factors) == 2 and innermost not in reads[factors[0].tensor].dims
-    sharing = frozenset(range(len(rows))) - reads[factors[1].tensor].dims if is_product else frozenset()
-    cycles = sum(nest_cycles(cpu, nest) for nest in node.nests)
+    order, factors = tuple(layout.order(node.output)), main.reduction.factors if main.reduction else ()
+    sharing = frozenset(range(len(rows))) - reads[factors[1].tensor].dims if len(factors) == 2 else frozenset()
+    is_window = bool(factors) and not reads[factors[0].tensor].dims.isdisjoint(order[-1:])
+    cycles, item_bytes = sum(nest_cycles(cpu, nest) for nest in node.nests), ITEM_BYTES[tensor.dtype]
     own = reads.pop(source, None) if source is not None else None
-    item_bytes = ITEM_BYTES[tensor.dtype]
     return _Member(
-        tensor.shape, item_bytes, innermost, tuple(rows), reaches, cycles, sharing, tuple(reads.values()), own
+        tensor.shape, item_bytes, order, tuple(rows), reaches, cycles, sharing, is_window, tuple(reads.values()), own
     )
 
 
@@ -173,33 +177,32 @@ def _saved(members: Sequence[_Member], cuts: Sequence[Sequence[Window]], cpu: Cp
     counts = [-(-(bound(members[-1].shape[each[-1].dim]) - each[-1].first) // each[-1].step) for each in cuts]
     stages, nests = [], 0
     for number, (member, windows) in enumerate(zip(members, zip(*cuts, strict=True), strict=True)):
-        window, sizes = windows[-1], list(map(bound, member.shape))
-        if len({each.dim for each in windows}) < len(windows):
+        if len({window.dim for window in windows}) < len(windows):
             return 0.0
-        all_rows = member.rows[window.dim] or ()
-        nests += sum(1 + (bound(rows.count) % window.unit(rows) != 0) for rows in all_rows)
-        unit = window.unit(max(all_rows, key=lambda rows: bound(rows.count)))
-        spans = {each.dim: each.span for each in windows}
-        at_once = [unit if dim == window.dim else spans.get(dim, size) for dim, size in enumerate(sizes)]
-        reads = [*member.reads, *[member.source] * (number == 0)]
-        shared = (
-            read.bytes // prod(sizes[dim] for dim in read.dims.intersection(spans))
-            for read in reads
-            if read and window.dim not in read.dims
-        )
-        stages.append(
-            Stage(
-                cycles=member.cycles,
-                bytes=prod(sizes) * member.item_bytes,
-                window_bytes=aligned(prod(spans.get(d, size) for d, size in enumerate(sizes)) * member.item_bytes),
-                overlap=(window.span - window.step) / sizes[window.dim],
-                shared_bytes=sum(shared),
-                rows=prod(at_once[dim] for dim in member.sharing) if member.sharing else 0,
-                all_rows=prod(sizes[dim] for dim in member.sharing),
-                columns=at_once[member.innermost],
-                all_columns=sizes[member.innermost],
-            )
-        )
+        window = windows[-1]
+        nests += sum(1 + (bound(rows.count) % window.unit(rows) != 0) for rows in member.rows[window.dim] or ())
+        stages.append(_stage(member, windows, is_first=number == 0))
     if nests > _MOST_NESTS or sum(stage.window_bytes for stage in stages[:-1]) > SCRATCH_BYTES:
         return 0.0
-    return saved_by_chain(cpu, stages, prod(counts[:-1]), counts[-1])
+    return saved_by_chain(cpu, stages, prod(counts[:-1]), counts[-1], nests)
+
+
+@cache
+def _stage(member: _Member, windows: tuple[Window, ...], is_first: bool) -> Stage:
+    window, sizes, spans = windows[-1], list(map(bound, member.shape)), {each.dim: each.span for each in windows}
+    needed = [spans.get(dim, size) for dim, size in enumerate(sizes)]
+    unit = window.unit(max(member.rows[window.dim] or (), key=lambda rows: bound(rows.count)))
+    at_once = [unit if dim == window.dim else size for dim, size in enumerate(needed)]
+    inner = member.order[max(map(member.order.index, spans)) :]
+    shared = (read for read in (*member.reads, *[member.source] * is_first) if read and window.dim not in read.dims)
+    return Stage(
+        cycles=member.cycles,
+        bytes=prod(sizes) * member.item_bytes,
+        window_bytes=aligned(prod(needed) * member.item_bytes),
+        run_bytes=prod(needed[dim] for dim in inner) * member.item_bytes,
+        overlap=(window.span - window.step) / sizes[window.dim],
+        shared_bytes=sum(read.bytes // prod(sizes[dim] for dim in read.dims.intersection(spans)) for read in shared),
+        is_window=member.is_window,
+        fewer_rows=1 / prod(at_once[dim] for dim in member.sharing) - 1 / prod(sizes[dim] for dim in member.sharing),
+        fewer_columns=1 / at_once[member.innermost] - 1 / sizes[member.innermost] if member.sharing else 0,
+    )

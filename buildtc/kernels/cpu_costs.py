@@ -9,7 +9,7 @@ from typing import NamedTuple
 from buildtc.artifacts.expressions import bound
 from buildtc.kernels.cpu import CYCLES_PER_PART, FMAS_PER_CYCLE, Cpu
 from buildtc.kernels.nest import Nest, volume
-from buildtc.kernels.spec import ELEMENT_BYTES
+from buildtc.kernels.spec import ELEMENT_BYTES, PAGE_BYTES
 from buildtc.kernels.tile import is_long
 import os
 
@@ -23,6 +23,8 @@ _TRIP_BYTES_PER_CYCLE = E("TRIP", 8)  # Of one that goes from core to core.
 _SPILL_BYTES_PER_CYCLE = 48  # Of a result that is written beyond L2 and read back.
 _TURN_CYCLES = E("TURN", 100)  # Entering a member's loops, and leaving them.
 _FEW_ROWS = E("FR", 0.5)  # A product of n rows is slower by this over n.
+_FEW_PIXELS = 2  # And a window, whose neighbouring outputs share their loads.
+_PRICE_OF_A_NEST = E("PN", 0.002)
 _FEW_COLUMNS = E("FC", 0.2)  # And one of n vectors by this over n squared.
 _EXPOSED = E("EX", 0.1)
 _THREADS = {1: 0.3, 2: 0.3, 4: 0.2, 8: 0.1, 16: 0.1}  # How much each number counts.
@@ -63,15 +65,15 @@ class Stage(NamedTuple):
     cycles: float
     bytes: int  # Of its whole result.
     window_bytes: int  # Of the part that one band needs.
+    run_bytes: int  # Of that part, what lies together in the whole result.
     overlap: float  # The share of its rows that a thread computes again, to start in the middle.
     shared_bytes: int  # What every band reads again, as it does weights.
-    rows: int  # If it is a matrix product, those that one pass over its weights serves, and otherwise 0.
-    all_rows: int  # And those outside a chain.
-    columns: int
-    all_columns: int
+    is_window: bool
+    fewer_rows: float  # By how much 1/n grows, where one pass over its weights serves n rows.
+    fewer_columns: float  # Likewise, for the columns that one pass over its input serves.
 
 
-def saved_by_chain(cpu: Cpu, stages: Sequence[Stage], images: int, bands: int) -> float:
+def saved_by_chain(cpu: Cpu, stages: Sequence[Stage], images: int, bands: int, nests: int) -> float:
     """Cycles of all threads together, averaged over a few numbers of threads, since a build serves any number.
     Each of the `images` has that many `bands`."""
     tasks, work = images * bands, sum(stage.cycles for stage in stages)
@@ -83,17 +85,18 @@ def saved_by_chain(cpu: Cpu, stages: Sequence[Stage], images: int, bands: int) -
     def outside_l2(size: float) -> float:
         return min(max(2 * size / cpu.l2_bytes - 1, 0), 1)
 
-    lost, last = tasks * len(stages) * _TURN_CYCLES, stages[-1]
-    # Short runs of a large result defeat the processor's prefetching.
-    lost += last.bytes * outside_l2(last.bytes) * cpu.lanes * (1 / last.columns - 1 / last.all_columns) / 4
+    lost, last = tasks * nests * _TURN_CYCLES + (nests - len(stages)) * work * _PRICE_OF_A_NEST, stages[-1]
+    if last.run_bytes < last.window_bytes:  # Many short runs of a large result defeat the processor's prefetching.
+        lost += last.bytes * outside_l2(last.bytes) * min(1, PAGE_BYTES / last.run_bytes) / _TRIP_BYTES_PER_CYCLE
     for stage in stages:
         # The first band waits for what all share. If that does not stay in L2, arithmetic hides most of the rest.
         fetch = stage.shared_bytes / _L3_BYTES_PER_CYCLE
         again = fetch * outside_l2(shared + scratch) * (tasks - 1)
         lost += fetch / 2 + max(again - stage.cycles / 2, again * _EXPOSED)
-        if stage.rows:
-            narrow = cpu.lanes * (1 / stage.columns - 1 / stage.all_columns)
-            lost += stage.cycles * (_FEW_ROWS * (1 / stage.rows - 1 / stage.all_rows) + _FEW_COLUMNS * narrow**2)
+        few_rows = (_FEW_PIXELS if stage.is_window else _FEW_ROWS) * stage.fewer_rows
+        lost += stage.cycles * (
+            few_rows + _FEW_COLUMNS * (cpu.lanes * stage.fewer_columns) ** 2 * (not stage.is_window)
+        )
     saved = 0.0
     for threads, weight in _THREADS.items():
         busy = min(threads, max(1, int(work / len(stages) / CYCLES_PER_PART)))  # Those that one member has work for.
