@@ -39,3 +39,13 @@ def tool():
         return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
     return find
+
+
+@pytest.fixture
+def reports(monkeypatch, capfd):
+    """What Oclgrind has reported since the last call. It prints its reports, and still succeeds."""
+    monkeypatch.setenv("OCLGRIND_DATA_RACES", "1")
+    monkeypatch.setenv("OCLGRIND_UNIFORM_WRITES", "1")
+    monkeypatch.setenv("OCLGRIND_MAX_ERRORS", str(2**30))  # It counts over the whole process, and then goes quiet.
+    monkeypatch.setenv("OCLGRIND_NUM_THREADS", "1")
+    return lambda: capfd.readouterr().err

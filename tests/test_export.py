@@ -129,9 +129,10 @@ def test_the_stored_artifact_of_format_1_still_loads(tmp_path):
 def test_a_newer_format_is_refused_by_name(exported, monkeypatch):
     manifest = Manifest.decode(archive.manifest_bytes(memoryview(exported.read_bytes())))
     with monkeypatch.context() as patch:
-        patch.setattr("buildtc.artifacts.manifest.FORMAT", 2)
+        patch.setattr("buildtc.artifacts.manifest.FORMAT", 3)
+        manifest.targets = [target | {"precision": "float16"} for target in manifest.targets]
         exported.write_bytes(b"".join(archive.write(manifest, lambda _: b"")))
-    with pytest.raises(ArtifactError, match=r"net.tar: the artifact has format 2.*Upgrade"):
+    with pytest.raises(ArtifactError, match=r"net.tar: the artifact has format 3.*Upgrade"):
         load(exported)
 
 

@@ -1,37 +1,31 @@
 """The GPU schedules, as OpenCL C: small kernels under Oclgrind, and whole models on PoCL."""
 
-import itertools
 import json
-import math
-import random
 
 import numpy as np
-import onnx
 import pytest
 from support.layers import random_convolution, random_gemm, random_pooling
 from support.nets import Net, small_mobilenet
-from support.opencl import ALL_TEXTURES, BUFFERS, OCLGRIND, POCL, TEXTURES, check_opencl, device_number, target
+from support.opencl import (
+    BUFFERS,
+    LOADS,
+    OCLGRIND,
+    POCL,
+    TEXTURES,
+    any_device,
+    check_opencl,
+    device_number,
+    small,
+    target,
+)
 from support.operator_cases import CASES, operator_case
 from support.random_graphs import random_graph
 from support.reference import build_in_process, seeds
 from support.rows import ROW_CASES
 
-from buildtc.kernels.gpu.choices import load_only_planes
+from buildtc.kernels.gpu.blocks import load_only_planes
 from buildtc.runtime import opencl_device
 from buildtc.runtime.opencl_graph import DeviceGraph
-
-FLOWS = ("main_flow_only", "load_flow_only")
-LOADS = [{"lhs": lhs, "rhs": rhs} for lhs in FLOWS for rhs in FLOWS]
-
-
-@pytest.fixture
-def reports(monkeypatch, capfd):
-    """What Oclgrind has reported since the last call. It prints its reports, and still succeeds."""
-    monkeypatch.setenv("OCLGRIND_DATA_RACES", "1")
-    monkeypatch.setenv("OCLGRIND_UNIFORM_WRITES", "1")
-    monkeypatch.setenv("OCLGRIND_MAX_ERRORS", str(2**30))  # It counts over the whole process, and then goes quiet.
-    monkeypatch.setenv("OCLGRIND_NUM_THREADS", "1")
-    return lambda: capfd.readouterr().err
 
 
 @pytest.fixture
@@ -42,29 +36,6 @@ def simulate(warm_project, reports):
         return results
 
     return check
-
-
-def small(generator, seed):
-    """The first of a seed's models that a simulator gets through quickly."""
-    for model in map(generator, itertools.count(seed * 1000)):
-        graph = onnx.shape_inference.infer_shapes(model).graph
-        sizes = [[dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in (*graph.input, *graph.output)]
-        if max(map(math.prod, sizes + [tensor.dims for tensor in graph.initializer])) < 1500:
-            return model
-
-
-def any_device(seed):
-    """A target with seeded limits, load specialisation and scopes."""
-    choose = random.Random(seed)
-    plane = choose.choice([4, 16, 32])
-    limits = {
-        "max_work_group_size": plane * choose.choice([2, 3, 8]),
-        "local_memory": choose.choice([0, 2048, 32768, 32768]),
-    }
-    policy = choose.choice([None, ALL_TEXTURES, ALL_TEXTURES, {"activations": "global.texture-nhwc"}])
-    return target(
-        "any", policy, plane_size=plane, loads=choose.choice(LOADS), max_image_size=choose.choice([24, 8192]), **limits
-    )
 
 
 @pytest.mark.parametrize("generator", [random_convolution, random_pooling, random_gemm, random_graph])

@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from support.cuda.builds import assembled
 from support.layers import random_convolution, random_gemm, random_pooling
 from support.nets import small_mobilenet, tiny
 from support.operator_cases import CASES, operator_case
@@ -12,22 +13,12 @@ from support.random_graphs import random_graph
 from support.reference import build_in_process, refusal, seeds
 
 from buildtc.artifacts.ptx import FIRST_DRIVER, LOWEST_PTX, spell
-from buildtc.toolchains.ptxas import assemble
 
 FLOWS = ("main_flow_only", "load_flow_only")
 
 
 def rule(sm, **attributes):
     return f'ptx_target(name = "gpu", sm = "{sm}"{"".join(f", {k} = {v!r}" for k, v in attributes.items())})'
-
-
-def assembled(file):
-    """The text, once every kernel in it has assembled into registers and shared memory alone."""
-    ptx = file.read_text()
-    ((version, sm),) = re.findall(r"^\.version (.*)\n\.target (.*)$", ptx, re.MULTILINE)
-    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", assemble(ptx.encode(), sm, version)[1])
-    assert frames == [("0", "0")] * ptx.count(".entry")
-    return ptx
 
 
 def compiled(project, model, sm, **attributes):

@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-FORMAT = 1
+FORMAT = 2  # The latest. It adds 16-bit tensors, and an artifact without a precision stays at 1.
 MANIFEST = "manifest.msgpack"
 MAX_MANIFEST_BYTES = 16 << 20
 GRAPH = "graph.json"
@@ -42,7 +42,8 @@ class Manifest:
 
     def encode(self) -> bytes:
         files = {path: blob._asdict() for path, blob in sorted(self.files.items())}
-        record = {"format": FORMAT, "mod_name": self.mod_name, "targets": self.targets}
+        needed = FORMAT if any("precision" in target for target in self.targets) else 1
+        record = {"format": needed, "mod_name": self.mod_name, "targets": self.targets}
         record |= {"omitted": self.omitted, "files": files}
         return bytes(msgpack.packb({**record, "checksum": checksum(msgpack.packb(record))}))
 
@@ -61,8 +62,8 @@ class Manifest:
                 if list(map(type, blob)) != [str, int, str] or blob.size < 0 or {"", ".", ".."} & set(path.split("/")):
                     raise ValueError(f"the entry of {path} is malformed")
             manifest = Manifest(record["mod_name"], record["targets"], record["omitted"], files)
+            if manifest.encode() != content:
+                raise ValueError("the checksum does not match")
         except (KeyError, TypeError, AttributeError, msgpack.UnpackException) as error:
             raise ValueError(error) from error
-        if manifest.encode() != content:
-            raise ValueError("the checksum does not match")
         return manifest

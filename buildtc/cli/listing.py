@@ -107,7 +107,7 @@ def _line(statement: ir.Statement) -> str:
     parts = {field.name: getattr(statement, field.name) for field in fields(statement)}
     result = f"{_declared(parts.pop('target'))} = " if isinstance(parts.get("target"), ir.Var) else ""
     operand = parts.pop("operand", None)
-    words = [] if operand is None else ["shared" if operand == ir.SHARED else f"operand{operand}"]
+    words = [] if operand is None else ["shared" if operand <= ir.SHARED else f"operand{operand}"]
     words += [_spell(v) if isinstance(v, Expr | ir.Var) else f"{key}={_spell(v)}" for key, v in parts.items()]
     return f"{result}{re.sub('(?<=.)(?=[A-Z])', '_', type(statement).__name__).lower()}({', '.join(words)})"
 

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.scopes import TEXEL
 from buildtc.graph import memory
 from buildtc.graph.binding import Dims, Shapes
@@ -24,7 +25,7 @@ from buildtc.graph.structure import Stored, Structure
 from buildtc.graph.winograd import use_winograd
 from buildtc.kernels.codec import encode
 from buildtc.kernels.cpu import Cpu
-from buildtc.kernels.spec import ELEMENT_BYTES, Machine
+from buildtc.kernels.spec import Machine
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,11 @@ def _memory(
     if not one_by_one:
         offsets = memory.place(steps, buffers)
         return offsets, max((offset + memory.aligned(buffers[t]) for t, offset in offsets.items()), default=0)
-    slots = memory.share(steps, {tensor: (1, size) for tensor, size in buffers.items()})
-    slots += [(tensors, pixels * TEXEL * ELEMENT_BYTES) for tensors, pixels in memory.share(steps, images)]
+    slots = []
+    for dtype in sorted({graph.tensors[tensor].dtype for tensor in inner}):  # A slot holds one type.
+        slots += memory.share(steps, {t: (1, size) for t, size in buffers.items() if graph.tensors[t].dtype == dtype})
+        shared = memory.share(steps, {t: size for t, size in images.items() if graph.tensors[t].dtype == dtype})
+        slots += [(tensors, pixels * TEXEL * ITEM_BYTES[dtype]) for tensors, pixels in shared]
     offsets, total = {}, 0
     for tensors, size in slots:
         offsets |= dict.fromkeys(tensors, total)

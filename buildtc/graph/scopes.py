@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from math import prod
 from typing import NamedTuple
 
+from buildtc.artifacts.dtypes import stored_as
 from buildtc.artifacts.expressions import ZERO, Dim, bound
 from buildtc.artifacts.scopes import GLOBAL, TEXEL, TEXTURE, TEXTURES, image_size
 from buildtc.errors import BuildtcError, suggestion
@@ -20,7 +21,7 @@ from buildtc.graph.recipe import Packing
 from buildtc.kernels.nest import Nest
 from buildtc.kernels.spec import lanes_differ
 
-_NOT_FLOAT = "an image holds float32 only"
+_NOT_FLOAT = "an image holds only floats of up to 32 bits"
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Scopes:
         outer, blocks, depth, block = packing.shape
         shape = (outer * blocks, 1, depth, block // TEXEL, TEXEL)
         problem = "they have one output channel, and a pixel holds four" if block % TEXEL else None
-        problem = _NOT_FLOAT if packing.dtype != "float32" else problem
+        problem = _NOT_FLOAT if stored_as(packing.dtype) != "float32" else problem
         return self._choose(node, "weights", self._policy.weights, shape, problem, list(TEXTURES)[::-1])
 
     def _activation(self, graph: Graph, layout: Layout, node: Node) -> Texture | None:
@@ -73,7 +74,7 @@ class Scopes:
             _writes_pixels(nest, order[-1], shape[order[-1]]) for nest in node.nests if order
         )
         problem = None if whole else "it is not written four adjacent elements at a time"
-        problem = _NOT_FLOAT if graph.tensors[node.output].dtype != "float32" else problem
+        problem = problem if graph.tensors[node.output].is_single else _NOT_FLOAT
         return self._choose(node, "result", self._policy.activations, folded, problem, list(TEXTURES))
 
     def _choose(

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from buildtc.kernels.bands import in_bands
 from buildtc.kernels.gpu.choices import grid
-from buildtc.kernels.gpu.contraction import emit_staged
+from buildtc.kernels.gpu.contraction import Contraction
 from buildtc.kernels.gpu.images import ImageBuilder
 from buildtc.kernels.gpu.reduction import emit_split
+from buildtc.kernels.gpu.tensor_cores import TensorContraction
 from buildtc.kernels.ir import Kernel
 from buildtc.kernels.loops import emit_tiled
 from buildtc.kernels.rows import emit_rows
@@ -17,7 +18,7 @@ def emit(name: str, spec: Spec) -> Kernel:
     ir = ImageBuilder(spec.dtypes, spec.images)
     for scheduled in in_bands(ir, spec) if spec.bands else spec.nests:
         if isinstance(scheduled.choice, Staging):
-            emit_staged(ir, scheduled.nest, scheduled.choice)
+            (TensorContraction if scheduled.choice.mma else Contraction)(ir, scheduled.nest, scheduled.choice).emit()
         elif isinstance(scheduled.choice, Splitting):
             emit_split(ir, scheduled.nest, scheduled.choice)
         elif isinstance(scheduled.choice, Rows):

@@ -23,6 +23,7 @@ THREAD, GROUP = "thread", "group"
 UNBROKEN = "unbroken"  # In a CPU's shared loop, the round since which this thread has run every one.
 COMPARISONS = ("less", "less_equal", "equal")
 SHARED = -1  # The operand that stands for a group's shared memory.
+SHARED_AS = {"float32": SHARED, "float16": -2, "bfloat16": -3}  # The same memory, as elements of each type.
 
 
 def as_float32(value: float) -> float:
@@ -48,7 +49,7 @@ class Compute:
     makes an integer; bitcast. On floats: sqrt, and round for a size below 2**22. On integers: and, or, xor, and
     shl and shr by less than the width. dot(a, b, c) adds to a float32 the two products of uint32s that each hold two
     bfloat16s. Across lanes: join makes a vector of scalars, and reduce_add, reduce_mul,
-    reduce_max and reduce_min make a scalar.
+    reduce_max and reduce_min make a scalar. Across a warp: mma_float16 and mma_bfloat16 are a*b + c on fragments.
     """
 
     target: Var
@@ -84,7 +85,7 @@ class Extract:
 @dataclass(frozen=True)
 class Load:
     """Read `active` adjacent elements, and touch no others. The lanes after them hold `fill`.
-    A 16-bit float becomes a float32, or else each two become one uint32."""
+    A 16-bit float becomes a float32, or else stays bits: each one a uint16, or each two a uint32."""
 
     target: Var
     operand: int
@@ -131,11 +132,22 @@ class WriteImage:
 class AsyncCopy:
     """Start to copy an aligned vector to shared memory, or zeros if a guard fails. It lands by the next wait."""
 
-    target: Expr
+    target: Expr  # In elements of the operand's type.
     operand: int
     source: Expr
     lanes: int
     guards: tuple[Guard, ...]
+
+
+@dataclass(frozen=True)
+class LoadFragments:
+    """A warp reads four 8 x 8 matrices of 16-bit floats. Its thread `t` gives the offset of row `t % 8` of matrix
+    `t // 8`, and gets from each the pair at row `t // 4` and column `t % 4 * 2`, or that of its transpose."""
+
+    target: Var
+    operand: int
+    offset: Expr
+    transposed: bool
 
 
 @dataclass(frozen=True)
@@ -193,7 +205,7 @@ class If:
     body: list[Statement]
 
 
-_Memory = Load | Store | Prefetch | ReadImage | WriteImage | AsyncCopy | WaitForCopies | Barrier
+_Memory = Load | Store | Prefetch | ReadImage | WriteImage | AsyncCopy | WaitForCopies | Barrier | LoadFragments
 Statement = Compute | Shuffle | Extract | _Memory | Let | FromIndex | ToIndex | FailIf | Loop | If
 
 
@@ -210,6 +222,9 @@ class Kernel:
     shared: int  # Elements of shared memory.
     body: list[Statement]
     scratch: tuple[int, ...] = ()  # The bytes of the operands after 0 that lie, end to end, in scratch memory.
+
+    def dtype(self, operand: int) -> str:
+        return (*self.dtypes, *reversed(SHARED_AS))[operand]
 
 
 def _interleaved(bodies: Sequence[list[Statement]]) -> Iterator[Statement]:

@@ -65,6 +65,10 @@ class Staging:
     specialised: tuple[bool, bool]  # Whether each operand is left to the threads that only load.
     loaders: int  # Those threads. They take the lowest ids.
     asynchronous: bool
+    converted: tuple[bool, bool] = (False, False)  # Whether each operand differs from what its stage holds.
+    dtype: str = "float32"  # Of the stages.
+    mma: int = 0  # The depth of one tensor-core instruction, if they do the multiplying.
+    transposed: bool = False  # The right operand is staged column by column.
 
     @property
     def rows(self) -> int:
@@ -143,6 +147,7 @@ class Narrowing(NamedTuple):
 
     weights: bool
     activations: bool
+    on_loading: bool = False  # The kernel takes a float32 activation too, so none needs a rounded copy.
 
 
 class Machine(Protocol):

@@ -35,9 +35,9 @@ _TIMED_SECONDS, _MOST_REPEATS = 1e-3, 64
 
 
 def preference(target: Target) -> tuple[object, ...]:
-    """The latest chip, then the narrowest promise, then a cubin, then the latest PTX."""
-    sm = target["sm"]
-    return capability(sm), sm.endswith("a"), sm.endswith("f"), target["cubin"], parse_version(target["ptx"])
+    """The latest chip, then the narrowest promise, then the file's own types, then a cubin, then the latest PTX."""
+    sm, exact = target["sm"], "precision" not in target
+    return capability(sm), sm.endswith("a"), sm.endswith("f"), exact, target["cubin"], parse_version(target["ptx"])
 
 
 def open_target(target: Target, request: Request) -> Runner:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import Expr, from_plain
-from buildtc.artifacts.scopes import GLOBAL, image_size
+from buildtc.artifacts.scopes import GLOBAL, TEXEL, image_size
 
 
 class Storage(NamedTuple):
@@ -22,6 +22,11 @@ class Storage(NamedTuple):
     byte_offset: int
     size: int  # In bytes.
     image: tuple[int, int] | None  # Height and width, for a texture.
+    dtype: str = "float32"  # Of a texture's elements.
+
+    @property
+    def pixel_bytes(self) -> int:
+        return TEXEL * ITEM_BYTES[self.dtype]
 
 
 class Launch(NamedTuple):
@@ -52,6 +57,7 @@ def read_storage(graph: Mapping[str, Any]) -> list[Storage]:
         if scope != GLOBAL:
             height, width = image_size(shape, scope)
             image = (max(height, image[0]), max(width, image[1])) if image else (height, width)
+            storage[number] = storage[number]._replace(dtype=dtype)
         storage[number] = storage[number]._replace(size=max(size, storage[number].size), image=image)
     return storage
 

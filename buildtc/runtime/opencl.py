@@ -24,11 +24,12 @@ from buildtc.runtime.signature import Signature
 _CACHE_KIND = "opencl"
 
 
-def preference(target: Target) -> bool:
-    """Whether it has a binary for a device that is here."""
+def preference(target: Target) -> tuple[bool, bool]:
+    """A binary for a device that is here, then the file's own types before a 16-bit precision."""
+    has_binary = False
     with suppress(Unfit):
-        return target["device"] in map(opencl_device.identity, opencl_device.devices())
-    return False
+        has_binary = target["device"] in map(opencl_device.identity, opencl_device.devices())
+    return has_binary, "precision" not in target
 
 
 def open_target(target: Target, request: Request) -> Runner:

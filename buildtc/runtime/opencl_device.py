@@ -6,12 +6,11 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from math import prod
 from typing import Any
 
 from buildtc.runtime.backend import Unfit
 from buildtc.runtime.launches import Launch, Storage
-
-PIXEL_BYTES = 16
 
 
 def bindings() -> Any:
@@ -69,7 +68,7 @@ def check_limits(device: Any, storage: Sequence[Storage], launches: Sequence[Lau
     for what, needed, limit, attribute in limits:
         if needed > limit:
             raise Unfit(f"needs {what} {needed}, and {device.name} allows {limit}. Build with {attribute} = {limit}.")
-    sizes = [block.image[0] * block.image[1] * PIXEL_BYTES if block.image else block.size for block in storage]
+    sizes = [prod(block.image) * block.pixel_bytes if block.image else block.size for block in storage]
     if max(sizes) > device.max_mem_alloc_size or sum(sizes) > device.global_mem_size:
         raise Unfit(
             f"needs {sum(sizes)} bytes, {max(sizes)} of them in one piece, and {device.name} allows "

@@ -15,8 +15,11 @@ from buildtc.artifacts.scopes import TEXEL
 from buildtc.errors import BuildtcError
 from buildtc.runtime.backend import Rejected, Unfit
 from buildtc.runtime.launches import Launch, Storage, read_graph
-from buildtc.runtime.opencl_device import PIXEL_BYTES, bindings, check_limits
+from buildtc.runtime.opencl_device import bindings, check_limits
 from buildtc.runtime.signature import dimension_bounds
+
+# Every device that has images has these. None knows bfloat16, so the kernels read and write its bits.
+_CHANNELS = {"float32": "FLOAT", "float16": "HALF_FLOAT", "bfloat16": "UNSIGNED_INT16"}
 
 
 @contextmanager
@@ -83,7 +86,7 @@ class DeviceGraph:
         access = flags.READ_WRITE if content is None else flags.READ_ONLY | flags.COPY_HOST_PTR
         if block.image is None:
             return cl.Buffer(self._context, access, block.size or 1, content)
-        pixels = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
+        pixels = cl.ImageFormat(cl.channel_order.RGBA, getattr(cl.channel_type, _CHANNELS[block.dtype]))
         return cl.create_image(self._context, access, pixels, block.image[::-1], hostbuf=content)
 
     def _bind(self, launch: Launch, step: int) -> Any:
@@ -118,11 +121,11 @@ class GraphStepper:
         return self._launch(self._graph._kernels[step], launch.groups.evaluate(self._dims), launch.threads)
 
     def read(self, number: int, block: Storage) -> NDArray[np.uint8]:
-        content = np.empty((block.image[0], block.image[1] * PIXEL_BYTES) if block.image else block.size, np.uint8)
+        content = np.empty((*block.image, block.pixel_bytes) if block.image else block.size, np.uint8)
         region = {"origin": (0, 0), "region": block.image[::-1]} if block.image else {}
         with device_errors():
             self._cl.enqueue_copy(self._queue, content, self._graph._memory[number], **region)
-        return content
+        return content.reshape(block.image[0], -1) if block.image else content
 
     def timer(self, code: str, kernel: str, threads: int) -> Callable[[int], float]:
         with device_errors():

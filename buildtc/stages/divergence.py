@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from buildtc.artifacts.details import read_details
 from buildtc.artifacts.expressions import from_plain
 from buildtc.artifacts.manifest import GRAPH
-from buildtc.artifacts.scopes import GLOBAL, TEXEL, image_size
+from buildtc.artifacts.scopes import GLOBAL, image_size
 from buildtc.runtime import Model
 from buildtc.runtime.feeds import Arrays
 from buildtc.runtime.launches import read_storage, scopes_of
@@ -66,7 +66,7 @@ class Kernels:
             memory = stepper.read(number, storage[number])
             if scopes[entry] != GLOBAL:  # The image may be shared with larger tensors.
                 height, width = image_size(attributes["shape"][1][entry], scopes[entry])
-                memory = memory.view(np.float32)[:height, : width * TEXEL].flatten().view(np.uint8)
+                memory = memory[:height, : width * storage[number].pixel_bytes].flatten()
             shape = [from_plain(extent).evaluate(dims) for extent in value["shape"]]
             places = {f"i{dim}": index for dim, index in enumerate(np.indices(shape, sparse=True))}
             offsets = np.broadcast_to(from_plain(value["offset"]).evaluate(dims | places, np.minimum), shape)

@@ -16,6 +16,9 @@ _CUDA_THREADS = 256  # The most at which each thread may still have all 255 regi
 _CUDA_SHARED_BYTES = 48 * 1024  # What a kernel may declare statically, on every chip.
 _ASYNC_COPY_SM, _ASYNC_COPY_PTX = (8, 0), (7, 0)
 
+# For each precision, the deepest mma first: its depth, and the lowest chip and PTX version that have it.
+_MMA = {"bfloat16": [(16, (8, 0), (7, 0))], "float16": [(16, (8, 0), (7, 0)), (8, (7, 5), (6, 5))]}
+
 # How many threads keep the device busy: a large NVIDIA chip, and a phone's or a laptop's GPU.
 _CUDA_BUSY, _OPENCL_BUSY = 32768, 1024
 
@@ -25,7 +28,9 @@ def resolve_ptx(attributes: Mapping[str, Any]) -> dict[str, Any]:
     if sm not in LOWEST_PTX:
         raise BuildtcError(f"unknown sm {sm!r}. {suggestion(sm, list(LOWEST_PTX), 'known ones')}")
     lowest = LOWEST_PTX[sm]
-    version = lowest if attributes["ptx"] is None else parse_version(attributes["ptx"])
+    mmas = [(depth, ptx) for depth, chip, ptx in _MMA.get(attributes["precision"], ()) if capability(sm) >= chip]
+    best = max([lowest, *(ptx for _, ptx in mmas)])
+    version = best if attributes["ptx"] is None else parse_version(attributes["ptx"])
     if version < lowest or version not in FIRST_DRIVER:
         cause = "is too old for" if version < lowest else "cannot be generated for"
         raise BuildtcError(
@@ -33,10 +38,12 @@ def resolve_ptx(attributes: Mapping[str, Any]) -> dict[str, Any]:
             f"and the highest {spell(max(FIRST_DRIVER))}."
         )
     asynchronous = capability(sm) >= _ASYNC_COPY_SM and version >= _ASYNC_COPY_PTX
+    mma = max((depth for depth, ptx in mmas if version >= ptx), default=0)
     return {
         "kind": "cuda",
         "codegen": {"sm": sm, "ptx": spell(version)},
-        "machine": _device(attributes, _WARP, _CUDA_THREADS, _CUDA_SHARED_BYTES, _CUDA_BUSY, asynchronous),
+        "machine": _device(attributes, _WARP, _CUDA_THREADS, _CUDA_SHARED_BYTES, _CUDA_BUSY, asynchronous)
+        | {"mma": mma},
         "cubin": attributes["cubin"],
     }
 

@@ -154,7 +154,7 @@ class Printer:
         """A base that neighbouring accesses share, plus a constant that becomes a displacement."""
         start = self.pointer(operand)
         kind = start.rpartition(" ")[0]
-        element = "float" if operand == ir.SHARED else element_type(self.kernel.dtypes[operand])
+        element = element_type(self.kernel.dtype(operand))
 
         def step(pointer: str, distance: Expr) -> str:
             index = self.indices.value(distance)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from itertools import count
 
-from buildtc.artifacts.dtypes import ITEM_BYTES, is_float
+from buildtc.artifacts.dtypes import ITEM_BYTES, PRECISIONS, is_float
 from buildtc.artifacts.expressions import Expr
-from buildtc.kernels import ir
+from buildtc.kernels import ir, scalar
 from buildtc.kernels.ir import Kernel, Statement, Var
 from buildtc.toolchains.indices import Indices
 
@@ -16,6 +16,7 @@ _MOST_UNROLLED = 8
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _TYPES = {"float32": "float", "float64": "double"}
 _TYPES |= {f"{sign}int{8 * size}": sign + name for sign in ("", "u") for size, name in _INTEGERS.items()}
+_ELEMENTS = _TYPES | {"float16": "half", "bfloat16": "ushort"}  # Pointing to a half needs no extension.
 _OPERATIONS = {
     "copy": "{0}",
     "add": "{0} + {1}",
@@ -101,16 +102,28 @@ def _operand(number: int) -> str:
     return "stage" if number == ir.SHARED else f"operand{number}"
 
 
+def _from_bfloat(bits: str, lanes: int) -> str:
+    return f"as_float{_lanes(lanes)}(convert_uint{_lanes(lanes)}({bits}) << 16)"
+
+
+class _Conversions(ir.Builder):
+    """For the statements that the printer adds, whose variables are numbered beyond any kernel's."""
+
+    def variable(self, lanes: int, dtype: str) -> Var:
+        return Var(10**9 + super().variable(lanes, dtype).number, lanes, dtype)
+
+
 class _Printer:
     def __init__(self, kernel: Kernel, index_type: str) -> None:
         self.lines: list[str] = []
         self.indices = Indices(self._index_operation)
         self._kernel, self._index_type, self._depth, self._numbers = kernel, index_type, 1, count()
         self._declared: set[Var] = set()
+        self._conversions = _Conversions(kernel.dtypes)
         parameters = [
             f"{'read_only' if number else 'write_only'} image2d_t {_operand(number)}"
             if image
-            else f"global {'const ' * bool(number)}{_TYPES[dtype]} *restrict {_operand(number)}"
+            else f"global {'const ' * bool(number)}{_ELEMENTS[dtype]} *restrict {_operand(number)}"
             for number, (dtype, image) in enumerate(zip(kernel.dtypes, kernel.images, strict=True))
         ]
         parameters += ["global int *context", "long step"] * kernel.uses_context
@@ -162,11 +175,11 @@ class _Printer:
                     self._set(target, self._load(statement))
                 case ir.Store():
                     self._store(statement)
-                case ir.ReadImage(target, operand, x, y):
-                    self._set(target, f"read_imagef({_operand(operand)}, (int2)((int){index(x)}, (int){index(y)}))")
-                case ir.WriteImage(operand, x, y, value):
-                    place = f"(int2)((int){index(x)}, (int){index(y)})"
-                    self._line(f"write_imagef({_operand(operand)}, {place}, v{value.number});")
+                case ir.ReadImage(target, operand):
+                    pixel, bits = self._pixel(statement), self._kernel.dtype(operand) == "bfloat16"
+                    self._set(target, _from_bfloat(f"read_imageui({pixel})", 4) if bits else f"read_imagef({pixel})")
+                case ir.WriteImage():
+                    self._write_image(statement)
                 case ir.FromIndex(target, position):
                     self._set(target, index(position))
                 case ir.ToIndex(name, source):
@@ -227,19 +240,61 @@ class _Printer:
     def _element(self, operand: int, offset: Expr) -> str:
         return f"{_operand(operand)}[{self.indices.value(offset)}]"
 
+    def _pixel(self, access: ir.ReadImage | ir.WriteImage) -> str:
+        x, y = map(self.indices.value, (access.x, access.y))
+        return f"{_operand(access.operand)}, (int2)((int){x}, (int){y})"
+
+    def _halves(self, verb: str, operand: int, offset: Expr, lanes: int) -> tuple[str, str]:
+        """The function that loads or stores adjacent float16s, and its arguments for the place."""
+        aligned = "a" * (lanes > 1 and offset.is_multiple_of(lanes))
+        return f"v{verb}{aligned}_half{_lanes(lanes)}", f"0, {_operand(operand)} + {self.indices.value(offset)}"
+
+    def _to_bfloat(self, value: Var) -> Var:
+        self._conversions.body = []
+        bits = scalar.apply(self._conversions, "to_bfloat", [value], "uint16")
+        self._statements(self._conversions.body)
+        return bits
+
     def _load(self, load: ir.Load) -> str:
-        target = load.target
+        target, operand, offset = load.target, load.operand, load.offset
         if load.active == target.lanes > 1:
-            unaligned = f"vload{target.lanes}(0, &{self._element(load.operand, load.offset)})"
-            return self._whole(load.operand, load.offset, target, "const ") or unaligned
-        elements = [self._element(load.operand, load.offset + lane) for lane in range(load.active)]
+            return self._adjacent(operand, offset, target)
+        elements = [self._adjacent(operand, offset + lane, Var(-1, 1, target.dtype)) for lane in range(load.active)]
         elements += [_literal(load.fill, target.dtype)] * (target.lanes - load.active)
         return f"({_type(target)})({', '.join(elements)})"
 
+    def _adjacent(self, operand: int, offset: Expr, like: Var) -> str:
+        dtype, lanes = self._kernel.dtype(operand), like.lanes
+        if dtype == "float16":
+            return "{}({})".format(*self._halves("load", operand, offset, lanes))
+        value = self._element(operand, offset)
+        if lanes > 1:
+            stored = Var(-1, lanes, "uint16") if dtype in PRECISIONS else like
+            value = self._whole(operand, offset, stored, "const ") or f"vload{lanes}(0, &{value})"
+        return _from_bfloat(value, lanes) if dtype == "bfloat16" else value
+
     def _store(self, store: ir.Store) -> None:
-        value = store.value
-        if store.active == value.lanes > 1 and (whole := self._whole(store.operand, store.offset, value, "")):
+        operand, offset, dtype = store.operand, store.offset, self._kernel.dtype(store.operand)
+        value = self._to_bfloat(store.value) if dtype == "bfloat16" else store.value
+        entire = store.active == value.lanes > 1
+        if dtype == "float16":
+            for lane in range(1 if entire else store.active):
+                function, place = self._halves("store", operand, offset + lane, value.lanes if entire else 1)
+                self._line(f"{function}_rte({f'v{value.number}' if entire else _lane(value, lane)}, {place});")
+        elif entire and (whole := self._whole(operand, offset, value, "")):
             self._line(f"{whole} = v{value.number};")
+        else:
+            for lane in range(store.active):
+                self._line(f"{self._element(operand, offset + lane)} = {_lane(value, lane)};")
+
+    def _write_image(self, write: ir.WriteImage) -> None:
+        pixel, value, dtype = self._pixel(write), f"v{write.value.number}", self._kernel.dtype(write.operand)
+        if dtype == "bfloat16":
+            self._line(f"write_imageui({pixel}, convert_uint4(v{self._to_bfloat(write.value).number}));")
             return
-        for lane in range(store.active):
-            self._line(f"{self._element(store.operand, store.offset + lane)} = {_lane(value, lane)};")
+        if dtype == "float16":  # Rounded here, since an image may round towards zero, and that error adds up.
+            bits = f"t{next(self._numbers)}"
+            self._line(f"ushort4 {bits};")
+            self._line(f"vstorea_half4_rte({value}, 0, (private half *)&{bits});")
+            value = f"vloada_half4(0, (private const half *)&{bits})"
+        self._line(f"write_imagef({pixel}, {value});")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import Expr
 from buildtc.kernels import ir
-from buildtc.toolchains.llvm_printer import Printer, element_type, splat, vector_type
+from buildtc.toolchains.llvm_printer import Printer, element_type, splat, stored_var, vector_type
 
 
 def print_kernel(kernel: ir.Kernel) -> str:
@@ -26,9 +26,9 @@ def print_kernel(kernel: ir.Kernel) -> str:
     )
 
 
-def _alignment(offset: Expr, lanes: int, dtype: str = "float32") -> int:
+def _alignment(offset: Expr, lanes: int, dtype: str) -> int:
     """Every operand starts on a multiple of 16 bytes."""
-    return min(16, ITEM_BYTES[dtype] * next(n for n in (4, 2, 1) if n <= lanes and offset.is_multiple_of(n)))
+    return min(16, ITEM_BYTES[dtype] * next(n for n in (8, 4, 2, 1) if n <= lanes and offset.is_multiple_of(n)))
 
 
 class _PtxPrinter(Printer):
@@ -46,7 +46,7 @@ class _PtxPrinter(Printer):
         self.block(kernel.body)
 
     def pointer(self, operand: int) -> str:
-        if operand == ir.SHARED:
+        if operand <= ir.SHARED:
             return f"ptr addrspace(3) @{self.kernel.name}_stage"
         return f"ptr addrspace(1) %operand{operand}"
 
@@ -57,17 +57,12 @@ class _PtxPrinter(Printer):
         match statement:
             case ir.Load(target):
                 self.values[target] = self._load(statement)
-            case ir.Store(operand, offset, value, active) if active == value.lanes:
-                address = self.address(operand, offset)
-                self.lines.append(
-                    f"store {self.typed(value)}, {address}, align {_alignment(offset, active, value.dtype)}"
-                )
-            case ir.Store(operand, offset, value, active):
-                for lane in range(active):
-                    element = self.emit(f"extractelement {self.typed(value)}, i32 {lane}")
-                    self.lines.append(
-                        f"store {element_type(value.dtype)} {element}, {self.address(operand, offset + lane)}"
-                    )
+            case ir.Store():
+                self._store(statement)
+            case ir.LoadFragments(target, operand, offset, transposed):
+                assert _alignment(offset, 8, self.kernel.dtype(operand)) == 16
+                intrinsic = f"nvvm.ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.b16.p3"
+                self.values[target] = self._across_warp(target, intrinsic, self.address(operand, offset))
             case ir.AsyncCopy():
                 self._copy(statement)
             case ir.WaitForCopies():
@@ -84,24 +79,69 @@ class _PtxPrinter(Printer):
             case _:
                 super().particular(statement)
 
-    def _load(self, load: ir.Load) -> str:
-        vector, offset = vector_type(load.target), load.offset
-        if load.active == load.target.lanes:
-            address = self.address(load.operand, offset)
-            return self.emit(f"load {vector}, {address}, align {_alignment(offset, load.active, load.target.dtype)}")
-        value, scalar = splat(load.target, load.fill), element_type(load.target.dtype)
-        for lane in range(load.active):
-            element = self.emit(f"load {scalar}, {self.address(load.operand, offset + lane)}")
-            value = self.emit(f"insertelement {vector} {value}, {scalar} {element}, i32 {lane}")
+    def _compute(self, statement: ir.Compute) -> str:
+        if not statement.op.startswith("mma_"):
+            return super()._compute(statement)
+        left, right, totals = (self._elements(arg) for arg in statement.args if isinstance(arg, ir.Var))
+        pairs, types = left + right, "bf16"
+        if statement.op == "mma_float16":  # LLVM names this one by its sums, and wants its pairs typed.
+            pairs, types = [f"<2 x half> {self.emit(f'bitcast {pair} to <2 x half>')}" for pair in pairs], "f32.f32"
+        return self._across_warp(statement.target, f"nvvm.mma.m16n8k{8 * len(right)}.row.col.{types}", *pairs, *totals)
+
+    def _elements(self, var: ir.Var) -> list[str]:
+        lanes = (self.emit(f"extractelement {self.typed(var)}, i32 {lane}") for lane in range(var.lanes))
+        return [f"{element_type(var.dtype)} {lane}" for lane in lanes]
+
+    def _across_warp(self, target: ir.Var, intrinsic: str, *args: str) -> str:
+        """Calls what a whole warp must execute together, and makes a vector of the registers that it gives."""
+        element, value = element_type(target.dtype), "poison"
+        record = f"{{{', '.join([element] * target.lanes)}}}"
+        registers = self.call(record, intrinsic, *args)
+        self.lines[-1] += " convergent"
+        for lane in range(target.lanes):
+            register = self.emit(f"extractvalue {record} {registers}, {lane}")
+            value = self.emit(f"insertelement {vector_type(target)} {value}, {element} {register}, i32 {lane}")
         return value
+
+    def _moved_as(self, operand: int, var: ir.Var) -> str:
+        """The operand's type, unless the variable holds its bits as they are."""
+        return self.kernel.dtype(operand) if var.dtype == "float32" else var.dtype
+
+    def _load(self, load: ir.Load) -> str:
+        target, dtype = load.target, self._moved_as(load.operand, load.target)
+
+        def adjacent(offset: Expr, lanes: int) -> str:
+            stored, address = stored_var(ir.Var(-1, lanes, target.dtype), dtype), self.address(load.operand, offset)
+            bits = self.emit(f"load {vector_type(stored)}, {address}, align {_alignment(offset, lanes, dtype)}")
+            return self.widened(bits, lanes, dtype)
+
+        if load.active == target.lanes:
+            return adjacent(load.offset, load.active)
+        value, scalar = splat(target, load.fill), element_type(target.dtype)
+        for lane in range(load.active):
+            element = self.emit(f"extractelement <1 x {scalar}> {adjacent(load.offset + lane, 1)}, i32 0")
+            value = self.emit(f"insertelement {vector_type(target)} {value}, {scalar} {element}, i32 {lane}")
+        return value
+
+    def _store(self, store: ir.Store) -> None:
+        operand, offset, dtype = store.operand, store.offset, self._moved_as(store.operand, store.value)
+        stored = self.narrowed(store.value, dtype)
+        if store.active == store.value.lanes:
+            address = self.address(operand, offset)
+            self.lines.append(f"store {stored}, {address}, align {_alignment(offset, store.active, dtype)}")
+            return
+        for lane in range(store.active):
+            element = self.emit(f"extractelement {stored}, i32 {lane}")
+            self.lines.append(f"store {element_type(dtype)} {element}, {self.address(operand, offset + lane)}")
 
     def _copy(self, copy: ir.AsyncCopy) -> None:
         """Where the guards fail it copies no bytes, from an address that is valid, and the hardware writes zeros."""
-        assert _alignment(copy.source, copy.lanes) == _alignment(copy.target, copy.lanes) == copy.lanes * 4
-        size, source = str(copy.lanes * 4), self.address(copy.operand, copy.source)
+        dtype = self.kernel.dtype(copy.operand)
+        size, source = str(copy.lanes * ITEM_BYTES[dtype]), self.address(copy.operand, copy.source)
+        assert _alignment(copy.source, copy.lanes, dtype) == _alignment(copy.target, copy.lanes, dtype) == int(size)
         intrinsic = f"nvvm.cp.async.ca.shared.global.{size}.s"
         if copy.guards:
             valid = self.indices.condition(copy.guards)
             size = self.emit(f"select i1 {valid}, i32 {size}, i32 0")
             source = f"ptr addrspace(1) {self.emit(f'select i1 {valid}, {source}, {self.pointer(copy.operand)}')}"
-        self.call("void", intrinsic, self.address(ir.SHARED, copy.target), source, f"i32 {size}")
+        self.call("void", intrinsic, self.address(ir.SHARED_AS[dtype], copy.target), source, f"i32 {size}")

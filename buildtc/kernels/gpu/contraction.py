@@ -11,18 +11,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_expr, bound, ceil_div, symbol, unravel
 from buildtc.kernels import vectors
 from buildtc.kernels.gpu.reduction import place_of
-from buildtc.kernels.ir import GROUP, SHARED, THREAD, Builder, Var
+from buildtc.kernels.ir import GROUP, SHARED, SHARED_AS, THREAD, Builder, Load, Var
 from buildtc.kernels.loops import left_overs
 from buildtc.kernels.nest import Axis, Guard, Nest, volume
-from buildtc.kernels.spec import Staging
+from buildtc.kernels.spec import ELEMENT_BYTES, Staging
 from buildtc.kernels.tile import Point, Tile
 
 VECTOR = 4  # Elements in the widest load that every GPU has.
+FRAGMENT = 8  # The side of the matrices that a warp reads for its tensor cores. A row of one is 16 bytes.
 
-_MOST_HELD = 16  # Elements of one operand that a thread keeps in registers on their way to shared memory.
+_MOST_HELD = 16  # Registers of a thread that hold one operand on its way to shared memory.
 
 
 class Product(NamedTuple):
@@ -45,14 +47,26 @@ class Product(NamedTuple):
         return volume(self.batch), rows, columns
 
 
-def stage_size(rows: int, columns: int, depth: int) -> int:
-    """Each row of the left operand is padded, so that neighbouring rows fall in different banks."""
-    return rows * (depth + VECTOR) + depth * columns
+class Stages(NamedTuple):
+    """How a block lies in shared memory. Lines are padded, so that those read together fall in different banks."""
 
+    left_pitch: int
+    right_pitch: int
+    right_start: int
+    size: int  # Of one stage, in its own elements.
+    sums_pitch: int  # Of the partial sums that reuse the stages at the end, or 0 if they stay in registers.
+    words: int  # In all.
 
-def shared_size(rows: int, columns: int, depth: int, slices: int, total_depth: int) -> int:
-    """In elements. The slices' partial sums reuse the stages."""
-    return max(stage_size(rows, columns, depth) * (1 + (total_depth > depth)), (slices > 1) * slices * rows * columns)
+    @staticmethod
+    def of(staging: Staging, total_depth: int) -> Stages:
+        rows, columns, depth, padding = staging.rows, staging.columns, staging.depth, FRAGMENT * bool(staging.mma)
+        left_pitch = depth + (padding or VECTOR)
+        right_lines, right_pitch = (columns, left_pitch) if staging.transposed else (depth, columns + padding)
+        size = rows * left_pitch + right_lines * right_pitch
+        sums_pitch = columns + padding if staging.slices > 1 or staging.mma else 0
+        words = size * (1 + (total_depth > depth)) * ITEM_BYTES[staging.dtype] // ELEMENT_BYTES
+        words = max(words, staging.slices * rows * sums_pitch)
+        return Stages(left_pitch, right_pitch, rows * left_pitch, size, sums_pitch, words)
 
 
 class _Piece(NamedTuple):
@@ -65,11 +79,7 @@ class _Piece(NamedTuple):
     guards: tuple[Guard, ...]
 
 
-def emit_staged(ir: Builder, nest: Nest, staging: Staging) -> None:
-    _Contraction(ir, nest, staging).emit()
-
-
-class _Contraction:
+class Contraction:
     def __init__(self, ir: Builder, nest: Nest, staging: Staging) -> None:
         assert nest.reduction
         self._ir, self._nest, self._reduction, self._staging = ir, nest, nest.reduction, staging
@@ -81,41 +91,45 @@ class _Contraction:
         self._first_row, self._first_column = row_block * staging.rows, column_block * staging.columns
         self._thread = symbol(THREAD, staging.loaders + staging.workers)
         self._steps = ceil_div(volume(product.depth), staging.depth)
-        self._stage_size = stage_size(staging.rows, staging.columns, staging.depth)
-        self._right_start = staging.rows * (staging.depth + VECTOR)
+        self._stages, self._stage = Stages.of(staging, bound(volume(product.depth))), SHARED_AS[staging.dtype]
 
     def emit(self) -> None:
-        ir, staging = self._ir, self._staging
-        totals = [[ir.constant(0.0, VECTOR) for _ in range(0, staging.tile[1], VECTOR)] for _ in range(staging.tile[0])]
+        ir, staging, totals, pitch = self._ir, self._staging, self._zeros(), self._stages.sums_pitch
         working = partial(ir.within, self._thread - staging.loaders, staging.workers)
         self._load_only(ZERO)
         with working() as worker:
             self._start_loads(worker, ZERO)()
         with ir.loop(self._steps) as step:
-            if staging.asynchronous:
+            if self._is_asynchronous(0) or self._is_asynchronous(1):
                 ir.wait_for_copies()
             ir.barrier()
             self._load_only(step + 1)
             with working() as worker:
                 finish_loads = self._start_loads(worker, step + 1)
-                self._multiply(worker, step % 2 * self._stage_size, totals)
+                self._multiply(worker, step % 2 * self._stages.size, totals)
                 finish_loads()
-        if staging.slices == 1:
+        if not pitch:
             with working() as worker:
                 for total, row, column in self._owned(worker, totals):
                     self._finish(total, row, column)
             return
-        block = staging.rows * staging.columns
+        block = staging.rows * pitch
         ir.barrier()
         with working() as worker:
             for total, row, column in self._owned(worker, totals):
-                ir.store(SHARED, self._roles(worker)[0] * block + row * staging.columns + column, total, VECTOR)
+                ir.store(SHARED, self._roles(worker)[0] * block + row * pitch + column, total, total.lanes)
         ir.barrier()
-        with working() as worker, ir.share(block // VECTOR, worker, staging.workers) as number:
-            total = ir.load(SHARED, number * VECTOR, VECTOR, VECTOR)
+        count = staging.rows * staging.columns // VECTOR
+        with working() as worker, ir.share(count, worker, staging.workers) as number:
+            row, column = unravel(number * VECTOR, (staging.rows, staging.columns))
+            total = ir.load(SHARED, row * pitch + column, VECTOR, VECTOR)
             for other in range(1, staging.slices):
-                ir.update(total, "add", total, ir.load(SHARED, number * VECTOR + other * block, VECTOR, VECTOR))
-            self._finish(total, *unravel(number * VECTOR, (staging.rows, staging.columns)))
+                ir.update(total, "add", total, ir.load(SHARED, other * block + row * pitch + column, VECTOR, VECTOR))
+            self._finish(total, row, column)
+
+    def _zeros(self) -> list[list[Var]]:
+        rows, columns = self._staging.tile
+        return [[self._ir.constant(0.0, VECTOR) for _ in range(0, columns, VECTOR)] for _ in range(rows)]
 
     def _roles(self, worker: Expr) -> list[Expr]:
         """A worker's slice, and its place along the rows and the columns."""
@@ -131,20 +145,20 @@ class _Contraction:
         ]
 
     def _multiply(self, worker: Expr, stage: Expr, totals: list[list[Var]]) -> None:
-        ir, staging = self._ir, self._staging
+        ir, staging, stages = self._ir, self._staging, self._stages
         share = staging.depth // staging.slices
         owned = self._owned(worker, totals)
         with ir.loop(share // VECTOR) as quad:
             k = self._roles(worker)[0] * share + quad * VECTOR
+            line = stage + stages.right_start + k * stages.right_pitch
             right = {
                 column: [
-                    ir.load(SHARED, stage + self._right_start + (k + lane) * staging.columns + column, VECTOR, VECTOR)
-                    for lane in range(VECTOR)
+                    ir.load(SHARED, line + lane * stages.right_pitch + column, VECTOR, VECTOR) for lane in range(VECTOR)
                 ]
                 for column in dict.fromkeys(column for _, _, column in owned)
             }
             for row in dict.fromkeys(row for _, row, _ in owned):
-                left = ir.load(SHARED, stage + row * (staging.depth + VECTOR) + k, VECTOR, VECTOR)
+                left = ir.load(SHARED, stage + row * stages.left_pitch + k, VECTOR, VECTOR)
                 for lane in range(VECTOR):
                     factor = ir.shuffle(left, [lane] * VECTOR)
                     for total, _, column in (entry for entry in owned if entry[1] == row):
@@ -152,42 +166,55 @@ class _Contraction:
 
     def _piece(self, operand: int, step: Expr, number: Expr) -> _Piece:
         staging, product, width = self._staging, self._product, self._staging.widths[operand]
-        lane = symbol(vectors.LANE, width)
+        lane, stages = symbol(vectors.LANE, width), self._stages
         if operand == 0:
             row, k = unravel(number * width, (staging.rows, staging.depth))
-            target, row, k = row * (staging.depth + VECTOR) + k, self._first_row + row, step * staging.depth + k
+            target, row, k = row * stages.left_pitch + k, self._first_row + row, step * staging.depth + k
             place = self._batch | place_of(product.rows, row) | place_of(product.depth, k + lane)
             guards = [Guard(row, volume(product.rows)), *(guard.substitute(place) for guard in self._reduction.guards)]
         else:
-            k, column = unravel(number * width, (staging.depth, staging.columns))
-            target, column, k = (
-                number * width + self._right_start,
-                self._first_column + column,
-                step * staging.depth + k,
-            )
-            place = self._batch | {product.columns.name: column + lane} | place_of(product.depth, k)
+            flip = -1 if staging.transposed else 1
+            line, along = unravel(number * width, (staging.depth, staging.columns)[::flip])
+            target = stages.right_start + line * stages.right_pitch + along
+            (k, column), (k_lane, column_lane) = (line, along)[::flip], (ZERO, lane)[::flip]
+            column, k = self._first_column + column, step * staging.depth + k
+            place = self._batch | {product.columns.name: column + column_lane} | place_of(product.depth, k + k_lane)
             guards = [Guard(column, product.columns.extent)]
         source = self._reduction.factors[operand].substitute(place)
         guards = [guard for guard in (Guard(k, volume(product.depth)), *guards) if not guard.always]
-        return _Piece(step % 2 * self._stage_size + target, source.tensor, source.offset, width, tuple(guards))
+        return _Piece(step % 2 * stages.size + target, source.tensor, source.offset, width, tuple(guards))
 
-    def _fetch(self, piece: _Piece, *guards: Guard) -> Var:
-        value = self._ir.constant(0.0, piece.width)
-        with self._ir.when(*guards, *piece.guards):
-            loaded = vectors.load(self._ir, piece.tensor, piece.source, piece.width, piece.width, 0.0)
-            self._ir.update(value, "copy", loaded)
+    def _is_asynchronous(self, operand: int) -> bool:
+        """Such a copy converts nothing, and moves whole words."""
+        staging = self._staging
+        size = staging.widths[operand] * ITEM_BYTES[staging.dtype]
+        return staging.asynchronous and not staging.converted[operand] and size >= ELEMENT_BYTES
+
+    def _held_as(self, operand: int) -> str:
+        return "float32" if self._staging.converted[operand] or self._staging.dtype == "float32" else "uint16"
+
+    def _fetch(self, operand: int, piece: _Piece, *guards: Guard) -> Var:
+        ir, width = self._ir, piece.width
+        value = ir.constant(0, width, self._held_as(operand))
+        with ir.when(*guards, *piece.guards):
+            if value.dtype == "float32":
+                loaded = vectors.load(ir, piece.tensor, piece.source, width, width, 0.0)
+            else:
+                loaded = ir.variable(width, value.dtype)
+                ir.body.append(Load(loaded, piece.tensor, piece.source.substitute({vectors.LANE: ZERO}), width, 0))
+            ir.update(value, "copy", loaded)
         return value
 
     def _copy(self, operand: int, step: Expr, thread: Expr, threads: int) -> None:
         ir = self._ir
         with ir.within(step, self._steps) as step, ir.share(self._staging.pieces(operand), thread, threads) as number:
             piece = self._piece(operand, step, number)
-            if self._staging.asynchronous:
+            if self._is_asynchronous(operand):
                 ir.copy_async(
                     piece.target, piece.tensor, piece.source.substitute({vectors.LANE: ZERO}), piece.width, piece.guards
                 )
             else:
-                ir.store(SHARED, piece.target, self._fetch(piece), piece.width)
+                ir.store(self._stage, piece.target, self._fetch(operand, piece), piece.width)
 
     def _load_only(self, step: Expr) -> None:
         staging = self._staging
@@ -205,18 +232,19 @@ class _Contraction:
             operand for operand in (0, 1) if not staging.specialised[operand] and step.low < bound(self._steps)
         ):
             pieces = self._staging.pieces(operand)
-            if staging.asynchronous or pieces * staging.widths[operand] > _MOST_HELD * staging.workers:
+            registers = -(-staging.widths[operand] * ITEM_BYTES[self._held_as(operand)] // ELEMENT_BYTES)
+            if self._is_asynchronous(operand) or pieces * registers > _MOST_HELD * staging.workers:
                 self._copy(operand, step, worker, staging.workers)
                 continue
             for first in range(0, pieces, staging.workers):
                 guards = (Guard(step, self._steps), Guard(worker + first, pieces))
                 piece = self._piece(operand, step, worker + first)
-                held.append((piece, self._fetch(piece, *guards), guards))
+                held.append((piece, self._fetch(operand, piece, *guards), guards))
 
         def finish() -> None:
             for piece, value, guards in held:
                 with ir.when(*guards):
-                    ir.store(SHARED, piece.target, value, piece.width)
+                    ir.store(self._stage, piece.target, value, piece.width)
 
         return finish
 

@@ -20,7 +20,7 @@ class ImageBuilder(Builder):
         return super().can_keep(operand) and not self._widths[operand]
 
     def load(self, operand: int, offset: Expr, lanes: int = 1, active: int = 1, fill: float = 0.0) -> Var:
-        if operand == SHARED or not self._widths[operand]:
+        if operand <= SHARED or not self._widths[operand]:
             return super().load(operand, offset, lanes, active, fill)
         if lanes == active == TEXEL and offset.is_multiple_of(TEXEL):
             return self._pixel(operand, offset // TEXEL)
@@ -35,7 +35,7 @@ class ImageBuilder(Builder):
 
     def store(self, operand: int, offset: Expr, value: Var, active: int) -> None:
         """The planner makes an image only of a result whose partial pixels end in padding."""
-        if operand == SHARED or not self._widths[operand]:
+        if operand <= SHARED or not self._widths[operand]:
             super().store(operand, offset, value, active)
             return
         assert offset.is_multiple_of(TEXEL)

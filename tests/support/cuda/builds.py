@@ -9,6 +9,7 @@ from buildtc import stages
 from buildtc.artifacts.blobs import sha256
 from buildtc.engine.engine import Engine
 from buildtc.stages import kernel
+from buildtc.toolchains.ptxas import assemble
 from support.cuda.grid import HostModel
 from support.cuda.retarget import host_library
 from support.reference import build_in_process
@@ -16,6 +17,15 @@ from support.reference import build_in_process
 
 def ptx_target(name, sm, **attributes):
     return f'ptx_target(name = "{name}", sm = "{sm}"{"".join(f", {k} = {v!r}" for k, v in attributes.items())})'
+
+
+def assembled(file):
+    """The text, once every kernel in it has assembled into registers and shared memory alone."""
+    ptx = file.read_text()
+    ((version, sm),) = re.findall(r"^\.version (.*)\n\.target (.*)$", ptx, re.MULTILINE)
+    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", assemble(ptx.encode(), sm, version)[1])
+    assert frames == [("0", "0")] * ptx.count(".entry")
+    return ptx
 
 
 class Kernels:

@@ -16,6 +16,7 @@ _ACCESS = re.compile(
     r"ptr addrspace\((?P<space>[13])\) (?P<address>.+), align (?P<alignment>\d+)",
     re.MULTILINE,
 )
+_ACROSS_WARP = re.compile(r"^declare (?P<result>{.*}) @(?P<name>nvvm_\w+)\((?P<types>.*)\)$", re.MULTILINE)
 _BYTES = {"i8": 1, "i16": 2, "half": 2, "bfloat": 2, "i32": 4, "float": 4, "i64": 8, "double": 8}
 
 
@@ -40,6 +41,25 @@ def _checked(access):
     return f"  call void @{check}(ptr {access['address']}, i32 {size}, i32 {alignment}, i32 {writes})\n{access[0]}"
 
 
+def _in_memory(declared):
+    """An instruction of a whole warp takes and gives many registers, which C receives side by side in memory."""
+    types = ["ptr" if kind.startswith("ptr") else kind for kind in declared["types"].split(", ")]
+    stores = "".join(
+        f"%at{n} = getelementptr i32, ptr %registers, i32 {n}\nstore {kind} %p{n}, ptr %at{n}\n"
+        for n, kind in enumerate(types)
+    )
+    parameters = ", ".join(f"{kind} %p{n}" for n, kind in enumerate(types))
+    return f"""declare void @warp_{declared["name"]}(ptr, ptr)
+        define internal {declared["result"]} @{declared["name"]}({parameters}) {{
+            %registers = alloca [5 x i64]
+            {stores}
+            %place = call ptr @llvm.returnaddress(i32 0)
+            call void @warp_{declared["name"]}(ptr %registers, ptr %place)
+            %results = load {declared["result"]}, ptr %registers
+            ret {declared["result"]} %results
+        }}"""
+
+
 def _host_source(source):
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         (kernel,) = (function for function in module.functions if not function.is_declaration)
@@ -53,11 +73,13 @@ def _host_source(source):
     assert checked == accesses and "@llvm.masked" not in text, "an access would go unchecked"
     text = re.sub(r"^(target|attributes) .*| addrspace\([13]\)|ptx_kernel | #\d+| immarg", "", text, flags=re.MULTILINE)
     text = re.sub(r"@llvm\.(nvvm[\w.]+)", lambda match: "@" + match[1].replace(".", "_"), text)
+    text = _ACROSS_WARP.sub(_in_memory, text)
     loads = "".join(
         f"%at{n} = getelementptr ptr, ptr %all, i32 {n}\n%p{n} = load {kind}, ptr %at{n}\n"
         for n, kind in enumerate(types)
     )
     return f"""{text}
+        declare ptr @llvm.returnaddress(i32)
         declare void @check_global(ptr, i32, i32, i32)
         declare void @check_shared(ptr, i32, i32, i32)
         define internal void @unpack(ptr %all) {{
@@ -77,7 +99,7 @@ def _host_object(source):
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_default_triple()
-    features = "+fma" if llvm.get_host_cpu_features().get("fma") else ""
+    features = ",".join(f"+{name}" for name in ("fma", "f16c") if llvm.get_host_cpu_features().get(name))
     machine = target.create_target_machine(features=features, opt=0, reloc="pic", codemodel="small")
     with llvm.create_context() as context, llvm.parse_assembly(_host_source(source), context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
