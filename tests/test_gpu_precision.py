@@ -6,7 +6,7 @@ import re
 import msgpack
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from support.cuda.builds import PtxBuild, assembled, ptx_target
 from support.cuda.grid import KernelFault
 from support.layers import random_convolution, random_gemm
@@ -86,12 +86,14 @@ def entries(project, name):
 
 
 def behind_relus(model):
-    """Its inputs become tensors that kernels write, and so are stored in 16 bits."""
+    """Its inputs become tensors that one kernel writes and two read, and so are stored in 16 bits."""
     names = {value.name for value in model.graph.input}
     for node in model.graph.node:
         node.input[:] = [f"{name}_" if name in names else name for name in node.input]
     for name in sorted(names):
         model.graph.node.insert(0, helper.make_node("Relu", [name], [f"{name}_"], f"before_{name}"))
+        model.graph.node.append(helper.make_node("Neg", [f"{name}_"], [f"{name}_negated"], f"beside_{name}"))
+        model.graph.output.append(helper.make_tensor_value_info(f"{name}_negated", TensorProto.FLOAT, None))
     return model
 
 
@@ -126,7 +128,8 @@ def test_any_graph(warm_project, reports, seed):
 def test_a_factor_is_rounded_to_nearest_even_and_its_sum_is_not_rounded(warm_project, place, precision):
     net = Net()
     weights = np.float32(np.hstack([np.eye(8), np.full((8, 4), 4096)]))
-    model = net.model(net.MatMul(net.Neg(net.input(4, 8)), weights, output="y"))
+    stored = net.Neg(net.input(4, 8))  # With two readers, it goes through memory.
+    model = net.model(net.MatMul(stored, weights, output="y"), net.Abs(stored))
     x = np.float32((1 + np.arange(32) / 2 ** (9 if precision == "bfloat16" else 12)) * 8).reshape(4, 8)
     bits = narrowed(-x, precision)
     rounded = bits.view(np.float16) if precision == "float16" else (np.uint32(bits) << 16).view(np.float32)
@@ -183,8 +186,8 @@ def test_new_weights_compile_nothing(project):
 
 def deep_convolution():
     net = Net()
-    x = net.Relu(net.input(1, 48, 7, 9))
-    return exact(net.model(net.Relu(net.conv(x, 48, 40, (3, 3), pads=[1] * 4))))
+    x = net.MaxPool(net.input(1, 48, 8, 10), kernel_shape=[2, 2])
+    return exact(net.model(net.Relu(net.conv(x, 48, 40, (3, 3), pads=[1] * 4)), net.Neg(x)))
 
 
 @pytest.mark.parametrize(
@@ -204,6 +207,14 @@ def test_tensor_cores_where_the_target_has_them(warm_project, sm, precision, att
     assert f".version {version}\n" in ptx
     assert set(re.findall(r"mma\.sync\.aligned\.(\S+)", ptx)) == {instruction} - {None}
     assert ("cp.async" in ptx) == (sm in ("sm_80", "sm_120"))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 12))
+def test_a_prologue_feeds_tensor_cores(warm_project, seed):
+    model, (sm, precision) = small_mobilenet(seed, width=24 + 2 * seed, side=8 + seed), CHIPS[seed % 3]
+    assert_near(on_ptx(warm_project, model, sm, precision, loads=LOADS[seed % 4]), model, precision)
+    graph = json.loads(warm_project.out("net/gpu/graph.json").read_text())
+    assert any({"Conv6", "Conv9"} <= set(names) for names in graph["metadata"]["onnx_nodes"])
 
 
 def test_each_way_of_loading_gives_the_same_bits_on_tensor_cores(warm_project):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.scopes import TEXEL
@@ -18,6 +19,7 @@ from buildtc.graph.layout import Layout
 from buildtc.graph.lowering import lower
 from buildtc.graph.precision import narrow
 from buildtc.graph.primitives import Graph
+from buildtc.graph.prologues import with_prologues
 from buildtc.graph.recipe import Derived, Packing, Recipe
 from buildtc.graph.scopes import Policy, Scopes
 from buildtc.graph.specs import Launch, Operand, launch
@@ -25,6 +27,7 @@ from buildtc.graph.structure import Stored, Structure
 from buildtc.graph.winograd import use_winograd
 from buildtc.kernels.codec import encode
 from buildtc.kernels.cpu import Cpu
+from buildtc.kernels.gpu.choices import Gpu
 from buildtc.kernels.spec import Machine
 
 
@@ -62,8 +65,9 @@ def plan(
         chain(graph, layout, machine)
     scopes = Scopes(graph, layout, policy or Policy(), [operation.name for operation in structure.operations])
     launches, kernels = [], {}
-    for node in graph.nodes:
-        step = launch(graph, layout, scopes, node, machine)
+    planner = partial(launch, graph, layout, scopes)
+    planned = [planner(node, machine) for node in graph.nodes]
+    for step in with_prologues(graph, scopes, planned, machine, planner) if isinstance(machine, Gpu) else planned:
         spec = encode(step.spec)
         name = f"{_kind(step)}_{hashlib.sha256(spec).hexdigest()[:24]}"
         kernels[name] = spec
@@ -75,7 +79,7 @@ def plan(
     constants = {operand: operand.value for row in steps for operand in row if isinstance(operand.value, Packing)}
     recipe = _recipe(graph, list(constants.values()))
     places |= {operand: (len(ports), offset) for operand, (offset, _) in zip(constants, recipe.entries, strict=True)}
-    inner = {node.output: row[0] for node, row in zip(graph.nodes, steps, strict=True) if row[0] not in places}
+    inner = {step.node.output: step.operands[0] for _, step in launches if step.operands[0] not in places}
     offsets, workspace = _memory(graph, steps, inner, one_by_one=policy is not None)
     scratch = max(sum(step.spec.scratch) for _, step in launches)  # The calling thread's, at the workspace's start.
     places |= {inner[tensor]: (len(ports) + 1, scratch + offset) for tensor, offset in offsets.items()}

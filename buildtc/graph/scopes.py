@@ -66,6 +66,9 @@ class Scopes:
         problem = _NOT_FLOAT if stored_as(packing.dtype) != "float32" else problem
         return self._choose(node, "weights", self._policy.weights, shape, problem, list(TEXTURES)[::-1])
 
+    def is_overridden(self, node: Node) -> bool:
+        return self._override(node) is not None
+
     def _activation(self, graph: Graph, layout: Layout, node: Node) -> Texture | None:
         shape, order = graph.tensors[node.output].shape, layout.order(node.output)
         *outer, last = [1] * 4 + [bound(shape[dim]) for dim in order]

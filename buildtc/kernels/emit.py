@@ -18,7 +18,8 @@ def emit(name: str, spec: Spec) -> Kernel:
     ir = ImageBuilder(spec.dtypes, spec.images)
     for scheduled in in_bands(ir, spec) if spec.bands else spec.nests:
         if isinstance(scheduled.choice, Staging):
-            (TensorContraction if scheduled.choice.mma else Contraction)(ir, scheduled.nest, scheduled.choice).emit()
+            kind = TensorContraction if scheduled.choice.mma else Contraction
+            kind(ir, scheduled.nest, scheduled.choice, scheduled.prologue).emit()
         elif isinstance(scheduled.choice, Splitting):
             emit_split(ir, scheduled.nest, scheduled.choice)
         elif isinstance(scheduled.choice, Rows):

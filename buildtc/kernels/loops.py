@@ -65,6 +65,11 @@ def emit_tiled(ir: Builder, nest: Nest, tiling: Tiling) -> None:
         _Loops(ir, nest, tiling, dict(zip(counts, numbers, strict=True))).place({})
 
 
+def emit_alone(ir: Builder, nest: Nest, tiling: Tiling) -> None:
+    """All of the nest, in whichever thread comes here."""
+    _Loops(ir, nest, tiling, {}).place({})
+
+
 class _Loops:
     def __init__(self, ir: Builder, nest: Nest, tiling: Tiling, numbers: dict[int, Expr]) -> None:
         self._ir, self._nest, self._tiling, self._numbers = ir, nest, tiling, numbers

@@ -65,10 +65,11 @@ class Staging:
     specialised: tuple[bool, bool]  # Whether each operand is left to the threads that only load.
     loaders: int  # Those threads. They take the lowest ids.
     asynchronous: bool
-    converted: tuple[bool, bool] = (False, False)  # Whether each operand differs from what its stage holds.
+    converted: tuple[bool, bool] = (False, False)  # Whether each operand must be converted or computed for its stage.
     dtype: str = "float32"  # Of the stages.
     mma: int = 0  # The depth of one tensor-core instruction, if they do the multiplying.
     transposed: bool = False  # The right operand is staged column by column.
+    strip: int = 1  # Neighbouring rows of the left operand that a prologue computes together.
 
     @property
     def rows(self) -> int:
@@ -84,7 +85,7 @@ class Staging:
 
     def pieces(self, operand: int) -> int:
         """The loads that fill an operand's part of a stage."""
-        return self.depth * (self.rows, self.columns)[operand] // self.widths[operand]
+        return self.depth * (self.rows // self.strip, self.columns)[operand] // self.widths[operand]
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class Scheduled:
     nest: Nest
     choice: Tiling | Splitting | Staging | Rows
     turns: Turns | None = None
+    prologue: Nest | None = None  # Computes the left factor of a staging, in place of each load of it.
 
 
 @dataclass(frozen=True)

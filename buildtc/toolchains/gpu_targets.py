@@ -20,7 +20,8 @@ _ASYNC_COPY_SM, _ASYNC_COPY_PTX = (8, 0), (7, 0)
 _MMA = {"bfloat16": [(16, (8, 0), (7, 0))], "float16": [(16, (8, 0), (7, 0)), (8, (7, 5), (6, 5))]}
 
 # How many threads keep the device busy: a large NVIDIA chip, and a phone's or a laptop's GPU.
-_CUDA_BUSY, _OPENCL_BUSY = 32768, 1024
+# And what a launch costs there, in multiply-adds of one thread: about 3 microseconds in a CUDA graph, and 15.
+_CUDA, _OPENCL = {"busy_threads": 32768, "launch_cost": 2000}, {"busy_threads": 1024, "launch_cost": 5000}
 
 
 def resolve_ptx(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,8 +43,7 @@ def resolve_ptx(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "kind": "cuda",
         "codegen": {"sm": sm, "ptx": spell(version)},
-        "machine": _device(attributes, _WARP, _CUDA_THREADS, _CUDA_SHARED_BYTES, _CUDA_BUSY, asynchronous)
-        | {"mma": mma},
+        "machine": _device(attributes, _WARP, _CUDA_THREADS, _CUDA_SHARED_BYTES, _CUDA, asynchronous) | {"mma": mma},
         "cubin": attributes["cubin"],
     }
 
@@ -57,7 +57,7 @@ def resolve_opencl(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "kind": "opencl",
         "codegen": {},
-        "machine": _device(attributes, min(plane, threads), threads, attributes["local_memory"], _OPENCL_BUSY, False),
+        "machine": _device(attributes, min(plane, threads), threads, attributes["local_memory"], _OPENCL, False),
         "max_image_size": attributes["max_image_size"],
         "device": attributes["device"],
         "options": attributes["options"],
@@ -65,13 +65,18 @@ def resolve_opencl(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _device(
-    attributes: Mapping[str, Any], plane: int, threads: int, shared_bytes: int, busy: int, asynchronous: bool
+    attributes: Mapping[str, Any],
+    plane: int,
+    threads: int,
+    shared_bytes: int,
+    size: Mapping[str, int],
+    asynchronous: bool,
 ) -> dict[str, Any]:
     return {
         "plane": plane,
         "max_threads": threads,
         "shared_bytes": shared_bytes,
-        "busy_threads": busy,
+        **size,
         "asynchronous": asynchronous,
         "specialised": [attributes["loads"].get(operand) == "load_flow_only" for operand in ("lhs", "rhs")],
         "precision": attributes["precision"],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, product
-from math import gcd, inf, prod
+from math import gcd
 
 from buildtc.artifacts.expressions import ZERO, Expr, bound
 from buildtc.kernels.gpu.contraction import FRAGMENT, VECTOR, Product, Stages
@@ -27,46 +27,61 @@ _MOST_TILES = 16  # Of a warp's tensor cores. Their sums take 64 of a thread's r
 _Block = tuple[tuple[int, int], tuple[int, int], int]  # A staging's tile, threads and slices.
 
 
-def best_staging(nest: Nest, gpu: Device, factors: tuple[str, ...]) -> tuple[float, Staging | None]:
-    """With its time. None if the target's limits allow no block."""
-    axes, loading = Product.of(nest), _loading(nest, gpu, factors)
-    batch, rows, columns, depth = (bound(volume(part)) for part in (axes.batch, axes.rows, [axes.columns], axes.depth))
-    timed = []
-    for tile, threads, slices in (_warp_blocks if gpu.mma else _thread_blocks)(rows, columns, depth, gpu):
-        height, width, workers = tile[0] * threads[0], tile[1] * threads[1], prod(threads) * slices
-        crowding = gpu.crowding(batch * -(-rows // height) * -(-columns // width), workers)
-        meets = slices > 1 or bool(gpu.mma)
-        ending = prod(tile) / VECTOR * (GLOBAL_LOAD_COST + meets * 2 * SHARED_LOAD_COST)
-        if gpu.mma:
-            each = (prod(tile) / 4 * MMA_COST + (tile[0] / 2 + tile[1] / 4) * SHARED_LOAD_COST) / SQUARE
-        else:
-            each = prod(tile) + sum(tile) / VECTOR * SHARED_LOAD_COST
-        for share in (16, 32, 64) if gpu.mma else (4, 8, 16, 32):
-            stage, steps = share * slices, -(-depth // (share * slices))
-            lefts, rights = (
-                -(-n * stage // (w * workers)) for n, w in zip((height, width), loading.widths, strict=True)
-            )
-            step = share * each + (lefts + rights) * GLOBAL_LOAD_COST
-            time = (steps * step + ending) * crowding + (steps + 2 * meets) * STEP_LATENCY
-            timed.append((time, tile, threads, slices, stage))
+def best_staging(nest: Nest, gpu: Device, factors: tuple[str, ...]) -> Staging | None:
+    """None if the target's limits allow no block."""
+    sizes, loading = _sizes(nest), _loading(nest, gpu, factors)
+    timed = sorted(
+        (_time(sizes, loading.widths, gpu, block, share, strip), block, share, strip)
+        for block in (_warp_blocks if gpu.mma else _thread_blocks)(*sizes[1:], gpu)
+        for share in ((16, 32, 64) if gpu.mma else (4, 8, 16, 32))
+        for strip in powers(min(block[0][0] * block[1][0], 1 << max(0, len(gpu.prologue_costs) - 1)))
+    )
 
-    def fitting(
-        entries: Iterator[tuple[float, tuple[int, int], tuple[int, int], int, int]],
-    ) -> Iterator[tuple[float, Staging]]:
-        for time, tile, threads, slices, stage in entries:
-            staging = replace(loading, tile=tile, threads=threads, slices=slices, depth=stage)
-            if Stages.of(staging, depth).words * ELEMENT_BYTES <= gpu.shared_bytes:
-                yield time, staging
+    def fitting() -> Iterator[Staging]:
+        for _, (tile, threads, slices), share, strip in timed:
+            staging = replace(loading, tile=tile, threads=threads, slices=slices, depth=share * slices, strip=strip)
+            if Stages.of(staging, sizes[-1]).words * ELEMENT_BYTES <= gpu.shared_bytes:
+                yield staging
 
-    timed.sort()
     # Load-only planes may not fit beside the best block. One that sums in the same order gives the same bits.
-    _, best = next(fitting(iter(timed)), (inf, loading))
-    same_order = (entry for entry in timed if entry[3:] == (best.slices, best.depth))
-    for time, staging in fitting(chain(same_order, timed)):
-        staging = _with_loaders(staging, gpu)
-        if staging.loaders + staging.workers <= gpu.max_threads:
-            return time, staging
-    return inf, None
+    best = next(fitting(), loading)
+    same_order = (other for other in fitting() if (other.slices, other.depth) == (best.slices, best.depth))
+    candidates = (_with_loaders(staging, gpu) for staging in chain(same_order, fitting()))
+    return next((staging for staging in candidates if staging.loaders + staging.workers <= gpu.max_threads), None)
+
+
+def staging_time(nest: Nest, staging: Staging, gpu: Device) -> float:
+    block = (staging.tile, staging.threads, staging.slices)
+    return _time(_sizes(nest), staging.widths, gpu, block, staging.depth // staging.slices, staging.strip)
+
+
+def _sizes(nest: Nest) -> tuple[int, int, int, int]:
+    axes = Product.of(nest)
+    return bound(volume(axes.batch)), bound(volume(axes.rows)), axes.columns.most, bound(volume(axes.depth))
+
+
+def _time(
+    sizes: tuple[int, int, int, int], widths: tuple[int, int], gpu: Device, block: _Block, share: int, strip: int
+) -> float:
+    """`share` is the depth of each slice's part of a stage."""
+    (batch, rows, columns, depth), ((high, wide), (down, across), slices) = sizes, block
+    height, width, workers, stage = high * down, wide * across, down * across * slices, share * slices
+    steps, meets = -(-depth // stage), slices > 1 or bool(gpu.mma)
+    lefts, rights = -(-height * stage // (strip * widths[0] * workers)), -(-width * stage // (widths[1] * workers))
+    if gpu.mma:
+        step = share / SQUARE * (high * wide / 4 * MMA_COST + (high / 2 + wide / 4) * SHARED_LOAD_COST)
+    else:
+        step = share * (high * wide + (high + wide) / VECTOR * SHARED_LOAD_COST)
+    step += (lefts + rights) * GLOBAL_LOAD_COST
+    ending = high * wide / VECTOR * (GLOBAL_LOAD_COST + meets * 2 * SHARED_LOAD_COST)
+    crowding = gpu.crowding(batch * -(-rows // height) * -(-columns // width), workers)
+    time = (steps * step + ending) * crowding + (steps + 2 * meets) * STEP_LATENCY
+    if gpu.prologue_costs:  # It waits for its own loads, unless other groups have work meanwhile.
+        cost, piece = gpu.prologue_costs[strip.bit_length() - 1], strip * widths[0]
+        whole, left_over = divmod(depth, stage)
+        turns = whole * lefts - (-min(height, rows) * left_over // (piece * workers))
+        time += turns * max(cost * crowding, cost + STEP_LATENCY)
+    return time
 
 
 def _loading(nest: Nest, gpu: Device, factors: tuple[str, ...]) -> Staging:
@@ -74,7 +89,7 @@ def _loading(nest: Nest, gpu: Device, factors: tuple[str, ...]) -> Staging:
     assert nest.reduction
     axes, (left, right) = Product.of(nest), nest.reduction.factors
     dtype = gpu.precision if gpu.mma and gpu.precision else "float32"
-    converted = (factors[0] != dtype, factors[1] != dtype)
+    converted = (factors[0] != dtype or bool(gpu.prologue_costs), factors[1] != dtype)
     options = [(FRAGMENT, 4, 2)[other:] if gpu.mma else (VECTOR,) for other in converted]
     guarded = any(guard.value.uses(axes.depth[-1].name) for guard in nest.reduction.guards)
     by_row, by_column = (_load_width(right.offset, along, options[1]) for along in (axes.columns, axes.depth[-1]))
@@ -120,11 +135,11 @@ def _thread_blocks(rows: int, columns: int, depth: int, gpu: Device) -> Iterator
 
 
 def _warp_blocks(rows: int, columns: int, depth: int, gpu: Device) -> Iterator[_Block]:
-    """Each that is not twice too large. A warp has whole squares, and leaves room for as many warps that only load."""
-    most = min(CORE_THREADS, gpu.max_threads) // gpu.plane // 2
+    """Each that is not twice too large. A warp has whole squares, and slices leave room for load-only warps."""
+    most = min(CORE_THREADS, gpu.max_threads) // gpu.plane
     most_down, most_across = (max(1, (2 * extent - 1) // SQUARE) for extent in (rows, columns))
     for high, wide in product(powers(min(4, most_down)), powers(min(4, most_across))):
         for down, across in product(powers(min(most, most_down // high)), powers(min(most, most_across // wide))):
-            for slices in powers(min(most // (down * across), max(1, depth // SQUARE))):
+            for slices in powers(min(most // 2, most // (down * across), max(1, depth // SQUARE))):
                 if 2 * high * wide <= _MOST_TILES:
                     yield (2 * high, 4 * wide), (WARP[0] * down, WARP[1] * across), slices

@@ -96,7 +96,7 @@ def _schedule(nest: Nest, gpu: Gpu, whole_vectors: bool, factors: tuple[str, ...
         if splitting := _splitting(across, reduction, gpu, across=True):
             return Scheduled(across, splitting)
     nest = plain
-    choice: Staging | Splitting | None = best_staging(nest, gpu, factors)[1] if staged else None
+    choice: Staging | Splitting | None = best_staging(nest, gpu, factors) if staged else None
     if reduction and not choice and not reduction.guards and not (whole_vectors and nest.axes[-1].extent % VECTOR != 0):
         choice = _splitting(nest, reduction, gpu, across=False)
     return Scheduled(nest, choice or _tiling(nest, gpu))

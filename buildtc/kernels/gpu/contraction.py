@@ -14,10 +14,11 @@ from typing import NamedTuple
 from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_expr, bound, ceil_div, symbol, unravel
 from buildtc.kernels import vectors
+from buildtc.kernels.gpu.prologue import emit_prologue
 from buildtc.kernels.gpu.reduction import place_of
 from buildtc.kernels.ir import GROUP, SHARED, SHARED_AS, THREAD, Builder, Load, Var
 from buildtc.kernels.loops import left_overs
-from buildtc.kernels.nest import Axis, Guard, Nest, volume
+from buildtc.kernels.nest import Access, Axis, Guard, Nest, volume
 from buildtc.kernels.spec import ELEMENT_BYTES, Staging
 from buildtc.kernels.tile import Point, Tile
 
@@ -80,8 +81,9 @@ class _Piece(NamedTuple):
 
 
 class Contraction:
-    def __init__(self, ir: Builder, nest: Nest, staging: Staging) -> None:
+    def __init__(self, ir: Builder, nest: Nest, staging: Staging, prologue: Nest | None) -> None:
         assert nest.reduction
+        self._prologue = prologue
         self._ir, self._nest, self._reduction, self._staging = ir, nest, nest.reduction, staging
         self._product = product = Product.of(nest)
         blocks = product.blocks(staging)
@@ -168,7 +170,8 @@ class Contraction:
         staging, product, width = self._staging, self._product, self._staging.widths[operand]
         lane, stages = symbol(vectors.LANE, width), self._stages
         if operand == 0:
-            row, k = unravel(number * width, (staging.rows, staging.depth))
+            strip, k = unravel(number * width, (staging.rows // staging.strip, staging.depth))
+            row = strip * staging.strip
             target, row, k = row * stages.left_pitch + k, self._first_row + row, step * staging.depth + k
             place = self._batch | place_of(product.rows, row) | place_of(product.depth, k + lane)
             guards = [Guard(row, volume(product.rows)), *(guard.substitute(place) for guard in self._reduction.guards)]
@@ -209,12 +212,23 @@ class Contraction:
         ir = self._ir
         with ir.within(step, self._steps) as step, ir.share(self._staging.pieces(operand), thread, threads) as number:
             piece = self._piece(operand, step, number)
-            if self._is_asynchronous(operand):
+            if operand == 0 and self._prologue:
+                self._compute(self._prologue, piece)
+            elif self._is_asynchronous(operand):
                 ir.copy_async(
                     piece.target, piece.tensor, piece.source.substitute({vectors.LANE: ZERO}), piece.width, piece.guards
                 )
             else:
                 ir.store(self._stage, piece.target, self._fetch(operand, piece), piece.width)
+
+    def _compute(self, prologue: Nest, piece: _Piece) -> None:
+        ir, pitch = self._ir, self._stages.left_pitch
+        strip, element = axes = Axis("strip", self._staging.strip), Axis("element", piece.width)
+        for row in range(strip.most if piece.guards else 0):
+            ir.store(self._stage, piece.target + row * pitch, ir.constant(0.0, piece.width), piece.width)
+        with ir.when(*piece.guards):
+            target = Access(self._stage, (piece.target + strip.index * pitch + element.index,))
+            emit_prologue(ir, prologue, piece.source.substitute({vectors.LANE: ZERO}), axes, target)
 
     def _load_only(self, step: Expr) -> None:
         staging = self._staging
@@ -228,12 +242,12 @@ class Contraction:
         values wait in registers, so that their latency passes during the arithmetic in between."""
         ir, staging = self._ir, self._staging
         held: list[tuple[_Piece, Var, tuple[Guard, ...]]] = []
-        for operand in (
-            operand for operand in (0, 1) if not staging.specialised[operand] and step.low < bound(self._steps)
-        ):
+        order = (1, 0) if self._prologue else (0, 1)  # The weights are on their way while it computes.
+        for operand in (n for n in order if not staging.specialised[n] and step.low < bound(self._steps)):
             pieces = self._staging.pieces(operand)
             registers = -(-staging.widths[operand] * ITEM_BYTES[self._held_as(operand)] // ELEMENT_BYTES)
-            if self._is_asynchronous(operand) or pieces * registers > _MOST_HELD * staging.workers:
+            direct = self._is_asynchronous(operand) or (operand == 0 and self._prologue)
+            if direct or pieces * registers > _MOST_HELD * staging.workers:
                 self._copy(operand, step, worker, staging.workers)
                 continue
             for first in range(0, pieces, staging.workers):
