@@ -32,10 +32,12 @@ class Checks:
 
     def __init__(self, prepared: Prepared, device: Device) -> None:
         self._prepared, self._source = prepared, f"sha256:{prepared.digest}"
+        targets = Artifact(self._source).manifest().targets
+        self._precisions = {target["name"]: target.get("precision") for target in targets}
         self._fits = {
             target["name"]: ptx_runs_on(target["sm"], device.chip)
             and FIRST_DRIVER[parse_version(target["ptx"])] <= device.driver
-            for target in Artifact(self._source).manifest().targets
+            for target in targets
         }
 
     def steps(self, parts: Sequence[str]) -> Iterator[tuple[str, Callable[[], str]]]:
@@ -53,7 +55,7 @@ class Checks:
             return "not for this chip and driver"
         with self._load(name) as model:
             for feeds, expected in self._prepared.cases * 2:
-                require_right(model.run(feeds), expected)
+                require_right(model.run(feeds), expected, self._precisions[name])
         return "passed"
 
     def threads(self) -> str:

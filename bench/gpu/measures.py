@@ -5,7 +5,7 @@ import numpy as np
 from bench.engine import BURST_SECONDS, WARM_SECONDS, Arrays, Infer, burst
 from bench.processes import Failure
 
-TOLERANCE = 1e-4
+_TOLERANCES = {None: 1e-4, "bfloat16": 1e-1, "float16": 2e-2}  # Those of a model_test.
 
 
 def relative_error(outputs: Arrays, expected: Arrays) -> float:
@@ -14,9 +14,9 @@ def relative_error(outputs: Arrays, expected: Arrays) -> float:
     return float(np.max([np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1) for found, wanted in pairs]))
 
 
-def require_right(outputs: Arrays, expected: Arrays) -> None:
+def require_right(outputs: Arrays, expected: Arrays, precision: str | None = None) -> None:
     error = relative_error(outputs, expected)
-    if not error <= TOLERANCE:
+    if not error <= _TOLERANCES[precision]:
         raise Failure(f"the L2 error against ONNX Runtime is {error:.1e}")
 
 
