@@ -142,12 +142,14 @@ def test_a_factor_is_rounded_to_nearest_even_and_its_sum_is_not_rounded(warm_pro
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_every_image_of_a_convolution_network_has_16_bits(warm_project, reports, precision):
+def test_the_images_of_a_convolution_network_have_16_bits(warm_project, reports, precision):
     model, policy = small_mobilenet(side=6), ALL_TEXTURES | {"overrides": {"Conv3": "global.texture-nhwc"}}
     with on_opencl(warm_project, model, precision, target("t", policy)) as loaded:
         assert_near(loaded, model, precision)
     assert not reports()
-    assert {dtype for _, dtype, scope, _ in entries(warm_project, "t") if scope != "global"} == {precision}
+    images = [(name, dtype) for name, dtype, scope, _ in entries(warm_project, "t") if scope != "global"]
+    assert {dtype for name, dtype in images if "@" not in name} == {precision}
+    assert sum(dtype != precision for _, dtype in images) == 2 * (precision == "bfloat16")  # Depthwise weights.
     assert msgpack.unpackb(warm_project.out("net/manifest.msgpack").read_bytes())["format"] == 2
 
 

@@ -47,10 +47,13 @@ class Gpu(Device):
     copies_to_pad = False  # A test is cheap beside a load, and a launch is not.
 
     def narrows(self, nest: Nest) -> Narrowing:
-        """Every product: memory is what a GPU lacks. A sum of squares is no product of two tensors."""
+        """Every product of two tensors, since memory is what a GPU lacks. But a window's weights are too few for
+        their errors to average out, and in bfloat16 those would be most of a model's."""
         reduction = nest.reduction
-        worth = bool(reduction and reduction.axes and len({factor.tensor for factor in reduction.factors}) == 2)
-        return Narrowing(worth, worth, on_loading=True)
+        if not reduction or not reduction.axes or len({factor.tensor for factor in reduction.factors}) < 2:
+            return Narrowing(False, False)
+        dense = bool(nest.axes) and is_outer_product(nest, reduction)
+        return Narrowing(dense or self.precision == "float16", True, on_loading=True)
 
     def schedule(self, nest: Nest, whole_vectors: bool, factors: tuple[str, ...]) -> Scheduled:
         if nest.row:
