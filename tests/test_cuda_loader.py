@@ -52,6 +52,7 @@ VARIANTS = [
 MODELS = {
     "variants": (two_by_two, VARIANTS),
     "mobilenet": (small_mobilenet, [ptx_target("old", "sm_50"), ptx_target("new", "sm_80")]),
+    "precisions": (two_by_two, [ptx_target("tensor", "sm_80", precision="bfloat16"), ptx_target("plain", "sm_80")]),
     "with_cpu": (weightless, [ptx_target("gpu", "sm_80"), "host"]),
 }
 
@@ -341,6 +342,14 @@ def test_a_model_works_again_after_running_out_of_memory(driver, built):
     with pytest.raises(BuildtcError, match=r"cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY\. Free some"):
         model.run(feeds, output="dlpack")
     assert_close(model.run(feeds), expected)
+
+
+@with_driver
+def test_a_precision_runs_when_named_and_float32_is_the_default(driver, built):
+    with load(built["precisions"]) as plain, load(built["precisions"], target="tensor") as tensor:
+        feeds, expected = case(plain)
+        assert plain.target == "plain"
+        assert 1e-5 < np.abs(tensor.run(feeds)["z"] - expected["z"]).max() < 2**-5
 
 
 @with_driver

@@ -106,7 +106,7 @@ def test_dimensions_are_chosen_or_follow_the_inputs(warm_project):
         call("run", ":net", "-i", "ids.npz", "--random")
 
 
-def verdict(artifact, model, target, arrays=None):
+def verdict(artifact, model, target, arrays=None, tolerance=1e-4):
     """Of the artifact, against ONNX Runtime on a model that may be another."""
     folder = Path(artifact).parent.with_name("job")
     shutil.rmtree(folder, ignore_errors=True)
@@ -114,10 +114,10 @@ def verdict(artifact, model, target, arrays=None):
     onnx.save(model, folder / "onnx")
     (folder / "data").mkdir()
     np.savez(folder / "data/case.npz", **arrays or {})
-    return compare(folder, target, 1e-4, ["case.npz"] if arrays else [])
+    return compare(folder, target, tolerance, ["case.npz"] if arrays else [])
 
 
-def check_blame(artifact, make, target, op_types=("Conv", "Gemm", "MatMul"), every=1):
+def check_blame(artifact, make, target, op_types=("Conv", "Gemm", "MatMul"), every=1, tolerance=1e-4):
     """With one node's weights changed, its kernel is named, and so every kernel before it was read back right."""
     kernels = record("inspect", artifact, "--target", target)["targets"][0]["kernels"]
     weights = [tensor.name for tensor in make().graph.initializer]
@@ -125,7 +125,7 @@ def check_blame(artifact, make, target, op_types=("Conv", "Gemm", "MatMul"), eve
     for node in nodes[::-every]:
         tensor = (model := make()).graph.initializer[weights.index(node.input[1])]
         tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * 2, tensor.name))
-        status, message = verdict(artifact, model, target)
+        status, message = verdict(artifact, model, target, tolerance=tolerance)
         step = int(re.search(r"first kernel whose output differs is \w+ \(step (\d+)", message)[1])
         assert status == "failed" and node.name in kernels[step]["onnx_nodes"] and kernels[step]["name"] in message
     assert nodes
@@ -163,6 +163,13 @@ def test_opencl(warm_project):
     build_in_process(warm_project, four_layers(), [target("textures", ALL_TEXTURES)])
     check_profile(*record("bench", ":net", "--profile", "--device", device, *QUICK)["targets"])
     check_blame(warm_project.out("net"), four_layers, "textures")
+
+
+@pytest.mark.parametrize("precision", ["float16", pytest.param("bfloat16", marks=pytest.mark.long)])
+def test_16_bit_images_are_read_back(warm_project, precision):
+    device_number(POCL)
+    build_in_process(warm_project, four_layers(), [target("textures", ALL_TEXTURES, precision=precision)])
+    check_blame(warm_project.out("net"), four_layers, "textures", every=4, tolerance=2e-2)
 
 
 @pytest.mark.parametrize("seed", seeds(3, 40))
