@@ -19,14 +19,15 @@ from bench.gpu.folder import DEFAULT_LOADS, LOADS, SUFFIX, Node, Prepared
 from bench.gpu.workspace import Attributes, workspace_for
 from bench.processes import Failure
 from buildtc.artifacts.blobs import blob_path, sha256
-from buildtc.artifacts.dtypes import PRECISIONS
+
+_EACH_MMA = (("sm_75", "float16"), ("sm_80", "float16"), ("sm_80", "bfloat16"))
 
 # Of variants for one sm, the loader takes the first in float32.
 VARIANTS: dict[str, Attributes] = {
     **{f"{sm}_cubin": {"sm": sm, "cubin": True} for sm in ("sm_86", "sm_90a")},
     **{sm: {"sm": sm} for sm in ("sm_50", "sm_75", DEFAULT_LOADS, "sm_90", "sm_100f", "sm_120")},
     **{name: {"sm": DEFAULT_LOADS, "loads": loads} for name, loads in LOADS.items()},
-    **{f"{sm}_{p}": {"sm": sm, "precision": p} for sm in ("sm_75", DEFAULT_LOADS) for p in PRECISIONS},
+    **{f"{sm}_{precision}": {"sm": sm, "precision": precision} for sm, precision in _EACH_MMA},
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, product
 from math import gcd
+from operator import attrgetter
 
 from buildtc.artifacts.expressions import ZERO, Expr, bound
 from buildtc.kernels.gpu.contraction import FRAGMENT, VECTOR, Product, Stages
@@ -44,8 +45,9 @@ def best_staging(nest: Nest, gpu: Device, factors: tuple[str, ...]) -> Staging |
                 yield staging
 
     # Load-only planes may not fit beside the best block. One that sums in the same order gives the same bits.
-    best = next(fitting(), loading)
-    same_order = (other for other in fitting() if (other.slices, other.depth) == (best.slices, best.depth))
+    order = attrgetter("slices", "depth", "strip")
+    best = order(next(fitting(), loading))
+    same_order = (other for other in fitting() if order(other) == best)
     candidates = (_with_loaders(staging, gpu) for staging in chain(same_order, fitting()))
     return next((staging for staging in candidates if staging.loaders + staging.workers <= gpu.max_threads), None)
 
