@@ -155,8 +155,10 @@ static void multiply(Fibre *warp, int depth, float (*widen)(unsigned)) {
     for (int lane = 0; lane < WARP; lane++) {
         int group = lane >> 2, member = lane % 4;
         unsigned short *halves = warp[lane].registers->halves;
-        for (int i = 0; i < lefts; i++)
-            a[i < 2 || (4 <= i && i < 6) ? group : group + 8][member * 2 + (i & 1) + (i < 4 ? 0 : 8)] = widen(halves[i]);
+        for (int i = 0; i < lefts; i++) {
+            int row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
+            a[row][member * 2 + (i & 1) + (i < 4 ? 0 : 8)] = widen(halves[i]);
+        }
         for (int i = 0; i < rights; i++) b[member * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = widen(halves[lefts + i]);
     }
     for (int lane = 0; lane < WARP; lane++) {
