@@ -25,7 +25,7 @@ class Rows(NamedTuple):
     """Those of one dimension that a nest writes."""
 
     first: int
-    count: Dim
+    extent: Dim
     granule: int  # It can be cut only after this many.
 
 
@@ -59,10 +59,10 @@ class Window(NamedTuple):
     def unit(self, rows: Rows) -> int:
         """How many rows one run of a nest computes, or 0 if the window would cut its granules."""
         unit = gcd(self.step, self.span, self.first - rows.first)
-        if not isinstance(rows.count, int):
-            unit = gcd(unit, rows.count.constant, *(factor for _, factor in rows.count.terms))
+        if not isinstance(rows.extent, int):
+            unit = gcd(unit, rows.extent.constant, *(factor for _, factor in rows.extent.terms))
         elif unit < self.span:
-            unit = gcd(unit, rows.count)
+            unit = gcd(unit, rows.extent)
         return 0 if unit % rows.granule else unit
 
 
@@ -157,7 +157,7 @@ def _in_turns(nest: Nest, window: Window, number: Expr) -> Iterator[tuple[Nest, 
     assert rows
     unit = window.unit(rows)
     first = (number * window.step + window.first - rows.first) // unit
-    whole, left_over = as_dim(rows.count // unit), int(rows.count % unit)
+    whole, left_over = as_dim(rows.extent // unit), int(rows.extent % unit)
     if whole != 0:
         turns = Turns(first, window.span // unit, window.step // unit, whole)
         yield _restricted(nest, window.dim, symbol(TURN, whole) * unit, unit), turns

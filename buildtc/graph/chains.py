@@ -127,7 +127,8 @@ def _best_chains(members: Sequence[_Member], cpu: Cpu) -> Iterator[tuple[int, in
 @cache
 def _savings(members: tuple[_Member, ...], cpu: Cpu) -> dict[int, tuple[float, _Cuts]]:
     """For each length of a chain that ends with the last member: the most cycles saved, and by which cuts."""
-    last, best = members[-1], {}
+    last = members[-1]
+    best: dict[int, tuple[float, _Cuts]] = {}
     # Along an outer cut, as a batch or attention's heads, every member must simply have the same single rows.
     plain = {dim: _windows(members, dim, 1) for dim in range(len(last.shape)) if dim != last.innermost}
     for dim, extent in enumerate(last.shape):
@@ -180,7 +181,7 @@ def _saved(members: Sequence[_Member], cuts: Sequence[Sequence[Window]], cpu: Cp
         if len({window.dim for window in windows}) < len(windows):
             return 0.0
         window = windows[-1]
-        nests += sum(1 + (bound(rows.count) % window.unit(rows) != 0) for rows in member.rows[window.dim] or ())
+        nests += sum(1 + (bound(rows.extent) % window.unit(rows) != 0) for rows in member.rows[window.dim] or ())
         stages.append(_stage(member, windows, is_first=number == 0))
     if nests > _MOST_NESTS or sum(stage.window_bytes for stage in stages[:-1]) > SCRATCH_BYTES:
         return 0.0
@@ -191,7 +192,7 @@ def _saved(members: Sequence[_Member], cuts: Sequence[Sequence[Window]], cpu: Cp
 def _stage(member: _Member, windows: tuple[Window, ...], is_first: bool) -> Stage:
     window, sizes, spans = windows[-1], list(map(bound, member.shape)), {each.dim: each.span for each in windows}
     needed = [spans.get(dim, size) for dim, size in enumerate(sizes)]
-    unit = window.unit(max(member.rows[window.dim] or (), key=lambda rows: bound(rows.count)))
+    unit = window.unit(max(member.rows[window.dim] or (), key=lambda rows: bound(rows.extent)))
     at_once = [unit if dim == window.dim else size for dim, size in enumerate(needed)]
     inner = member.order[max(map(member.order.index, spans)) :]
     shared = (read for read in (*member.reads, *[member.source] * is_first) if read and window.dim not in read.dims)

@@ -61,7 +61,7 @@ def plan(
         graph.kernel_copy(graph.literal(0))
     layout = Layout(graph)
     narrow(graph, layout, machine)
-    if isinstance(machine, Cpu) and not __import__("os").environ.get("NOCHAIN"):
+    if isinstance(machine, Cpu):
         chain(graph, layout, machine)
     scopes = Scopes(graph, layout, policy or Policy(), [operation.name for operation in structure.operations])
     launches, kernels = [], {}

@@ -11,23 +11,22 @@ from buildtc.kernels.cpu import CYCLES_PER_PART, FMAS_PER_CYCLE, Cpu
 from buildtc.kernels.nest import Nest, volume
 from buildtc.kernels.spec import ELEMENT_BYTES, PAGE_BYTES
 from buildtc.kernels.tile import is_long
-import os
 
-E = lambda n, v: float(os.environ.get(n, v))
-
+# Measured on Zen 5.
 _MEMORY_BYTES_PER_CYCLE = 11  # A large model's weights come from main memory in every run.
+_L3_BYTES_PER_CYCLE = 24
+_SPILL_BYTES_PER_CYCLE = 48  # Of a result that is written beyond L2 and read back. Arithmetic hides most of that.
+_TRIP_BYTES_PER_CYCLE = 8  # Of one that goes from core to core.
 _TRANSFORM_CYCLES = 4  # For each vector on the far side of a Winograd transform.
-_STEP_CYCLES = 2000  # Starting a kernel with cold code, and the threads' meeting after it.
-_L3_BYTES_PER_CYCLE = E("L3", 24)
-_TRIP_BYTES_PER_CYCLE = E("TRIP", 8)  # Of one that goes from core to core.
-_SPILL_BYTES_PER_CYCLE = 48  # Of a result that is written beyond L2 and read back.
-_TURN_CYCLES = E("TURN", 100)  # Entering a member's loops, and leaving them.
-_FEW_ROWS = E("FR", 0.5)  # A product of n rows is slower by this over n.
-_FEW_PIXELS = 2  # And a window, whose neighbouring outputs share their loads.
-_PRICE_OF_A_NEST = E("PN", 0.002)
-_FEW_COLUMNS = E("FC", 0.2)  # And one of n vectors by this over n squared.
-_EXPOSED = E("EX", 0.1)
-_THREADS = {1: 0.3, 2: 0.3, 4: 0.2, 8: 0.1, 16: 0.1}  # How much each number counts.
+_STEP_CYCLES = 2000  # The threads' meeting after a kernel.
+_TURN_CYCLES = 100  # Entering a nest's loops, and leaving them.
+_EXPOSED = 0.1  # The share of a steady stream from L3 that arithmetic does not hide.
+_FEW_ROWS = 0.5  # A product of n rows is slower by this over n,
+_FEW_PIXELS = 2  # a window by this over n, since its outputs share their loads,
+_FEW_COLUMNS = 0.2  # and a product of n vectors by this over n squared.
+
+_THREADS = {1: 0.3, 2: 0.3, 4: 0.2, 8: 0.1, 16: 0.1}  # A build serves any number. This is how much each counts.
+_PRICE_OF_A_NEST = 0.002  # One for a short last band is code to compile, so it must save this share of the time.
 _MARGIN = 0.85  # Winograd makes the weights larger and the build longer, so it must win clearly.
 
 
@@ -74,7 +73,7 @@ class Stage(NamedTuple):
 
 
 def saved_by_chain(cpu: Cpu, stages: Sequence[Stage], images: int, bands: int, nests: int) -> float:
-    """Cycles of all threads together, averaged over a few numbers of threads, since a build serves any number.
+    """Cycles of all threads together, averaged over a few numbers of threads.
     Each of the `images` has that many `bands`."""
     tasks, work = images * bands, sum(stage.cycles for stage in stages)
     inner, shared = stages[:-1], sum(stage.shared_bytes for stage in stages)
@@ -94,9 +93,8 @@ def saved_by_chain(cpu: Cpu, stages: Sequence[Stage], images: int, bands: int, n
         again = fetch * outside_l2(shared + scratch) * (tasks - 1)
         lost += fetch / 2 + max(again - stage.cycles / 2, again * _EXPOSED)
         few_rows = (_FEW_PIXELS if stage.is_window else _FEW_ROWS) * stage.fewer_rows
-        lost += stage.cycles * (
-            few_rows + _FEW_COLUMNS * (cpu.lanes * stage.fewer_columns) ** 2 * (not stage.is_window)
-        )
+        few_columns = 0 if stage.is_window else _FEW_COLUMNS * (cpu.lanes * stage.fewer_columns) ** 2
+        lost += stage.cycles * (few_rows + few_columns)
     saved = 0.0
     for threads, weight in _THREADS.items():
         busy = min(threads, max(1, int(work / len(stages) / CYCLES_PER_PART)))  # Those that one member has work for.

@@ -17,6 +17,7 @@ from buildtc.toolchains.indices import Indices
 
 Program = Mapping[str, Any]  # What `documents.program` writes.
 
+_PARTS_WORTH_WAKING = 100  # Each is about a microsecond, and a sleeping thread takes tens of those to join in.
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}  # DLPack's, by the first letter of the type.
 _TENSOR_TYPE = "{ptr, ptr, i64, {i8, i8, i16}}"
 _CONSTANT_TYPE = "{ptr, i64, i64, ptr}"
@@ -144,7 +145,7 @@ def _run_steps(module: _Module, program: Program, features: Sequence[str]) -> No
         places += [f"{{i64 {argument}, i64 {offset}}}" for argument, offset in operands]
     kernels = dict.fromkeys(kernel for kernel, _, _ in program["steps"])
     module.head += [f"declare hidden void @{kernel}(ptr, i64, i64, ptr, ptr, i64)" for kernel in kernels]
-    module.head.append("declare hidden i32 @runtime.run(ptr, i64, i64, ptr, ptr, ptr, ptr, ptr)")
+    module.head.append("declare hidden i32 @runtime.run(ptr, i64, i64, ptr, ptr, ptr, ptr, ptr, i1)")
 
     module.begin("run_steps", "ptr %arguments", "i64 %first", "i64 %count")
     row = module.emit(f"alloca ptr, i64 {max((len(operands) for _, operands, _ in program['steps']), default=1)}")
@@ -160,7 +161,9 @@ def _run_steps(module: _Module, program: Program, features: Sequence[str]) -> No
     tables = f"{module.table(STEP_TYPE, steps)}, i64 %first, i64 %count, {module.table(PLACE_TYPE, places)}"
     last = module.emit(f"getelementptr ptr, ptr %arguments, i64 {len(program['arguments']) - 1}")
     workspace = module.emit(f"load ptr, ptr {last}")
-    status = module.emit(f"call i32 @runtime.run({tables}, ptr %arguments, ptr {row}, ptr %context, ptr {workspace})")
+    shared = [parts for _, _, parts in program["steps"] if parts > 1]
+    rest = f"ptr {row}, ptr %context, ptr {workspace}, i1 {int(0 < sum(shared) < _PARTS_WORTH_WAKING)}"
+    status = module.emit(f"call i32 @runtime.run({tables}, ptr %arguments, {rest})")
     module.refuse(f"icmp ne i32 {status}, {abi.STATUS_OK}", abi.STATUS_BAD_INDEX, step=None)
     module.finish(abi.STATUS_OK)
     module.lines.append("}")

@@ -24,6 +24,7 @@ from buildtc.artifacts.cpu_abi import (
 from buildtc.toolchains import cpu_probe
 
 _I8, _I32, _I64, _PTR, _VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
+_I1 = ir.IntType(1)
 _KERNEL = ir.FunctionType(_VOID, [_PTR, _I64, _I64, _PTR, _PTR, _I64])
 
 # A pool, as (byte offset, type). Fields that different threads write are two cache lines apart.
@@ -34,6 +35,7 @@ _JOB_KERNEL, _JOB_OPERANDS, _JOB_CONTEXT = (16, _PTR), (24, _PTR), (32, _PTR)
 _JOB_SHARE, _JOB_PARTS, _JOB_NUMBER = (40, _I64), (48, _I64), (56, _I64)
 _DONE = (128, _I64)
 _SLEEPERS, _BUSY, _STARTED = (256, _I32), (260, _I32), (264, _I64)
+_LAST_ALONE = (272, _I64)  # When the last run ended that left the workers asleep, in nanoseconds.
 _SLOTS, _SLOT_BYTES = 384, 128
 _SLOT_UNCLAIMED, _SLOT_THREAD = (0, _I64), (8, _I64)
 # After the slots comes each worker's scratch memory. The caller's is the start of the workspace.
@@ -53,6 +55,8 @@ _PLACE_ARGUMENT, _PLACE_OFFSET = (0, _I64), (8, _I64)
 _PARTS_PER_SHARE = 4  # Enough for a thread that is ahead to help one that is behind.
 _SPINS_BEFORE_SLEEP = 1 << 13  # A fraction of a millisecond: longer than the gap between two runs.
 _SPINS_BEFORE_YIELD = 1 << 9
+_BURST_NANOSECONDS = 50_000  # A run that follows another this closely will probably have more behind it.
+_CLOCK_MONOTONIC = 1
 _FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
 
 _SYS_FUTEX = {"x86_64": 202, "aarch64": 98}
@@ -62,7 +66,7 @@ _PAUSE = {"x86_64": ("llvm.x86.sse2.pause", ()), "aarch64": ("llvm.aarch64.isb",
 # All that a library may call. LLVM itself turns some loads and stores into the last three.
 LIBC = "libc.so.6"
 _LIBC_FUNCTIONS = (
-    *("aligned_alloc", "free", "pthread_create", "pthread_join", "sched_yield", "syscall"),
+    *("aligned_alloc", "clock_gettime", "free", "pthread_create", "pthread_join", "sched_yield", "syscall"),
     *("memcpy", "memmove", "memset"),
 )
 
@@ -106,6 +110,12 @@ class _Function(ir.IRBuilder):  # type: ignore[misc]
     def futex(self, pool: ir.Value, operation: int, value: ir.Value) -> None:
         number, word = _I64(_SYS_FUTEX[self.module.triple]), self.field(pool, _EPOCH)
         self.external("syscall", _I64, number, word, _I64(operation), self.zext(value, _I64), _PTR(None))
+
+    def now(self, timespec: ir.Value) -> ir.Value:
+        """In nanoseconds. `timespec` is memory for the call."""
+        self.external("clock_gettime", _I32, _I32(_CLOCK_MONOTONIC), timespec)
+        seconds, nanoseconds = (self.load(self.field(timespec, (offset, _I64)), typ=_I64) for offset in (0, 8))
+        return self.add(self.mul(seconds, _I64(10**9)), nanoseconds)
 
     def spin(self, count: ir.Value) -> None:
         """Wait a moment, and now and then let a thread that shares this core run."""
@@ -207,7 +217,7 @@ def _worker(module: ir.Module, claim: ir.Function) -> ir.Function:
     number = f.bump(pool, _STARTED, 1)
     own = f.add(number, _I64(1))
     scratch = f.element(f.element(pool, f.get(pool, _THREADS), _SLOT_BYTES, _SLOTS), number, SCRATCH_BYTES)
-    with f.count_while(lambda _: ir.IntType(1)(1)):
+    with f.count_while(lambda _: _I1(1)):
         seen = f.get(pool, _EPOCH)
         with f.if_then(f.icmp_signed("!=", f.get(pool, _STOP), _I32(0))):
             f.ret(_PTR(None))
@@ -286,17 +296,23 @@ def _share(module: ir.Module, claim: ir.Function, wake: ir.Function) -> ir.Funct
 
 def _run(module: ir.Module, share: ir.Function) -> None:
     """Runs `count` steps in order, until one sets the error word. `operands` has room for those of any step."""
-    f = _Function(module, "runtime.run", _I32, _PTR, _I64, _I64, _PTR, _PTR, _PTR, _PTR, _PTR)
-    steps, first, count, places, arguments, operands, context, scratch = f.args
+    f = _Function(module, "runtime.run", _I32, _PTR, _I64, _I64, _PTR, _PTR, _PTR, _PTR, _PTR, _I1)
+    steps, first, count, places, arguments, operands, context, scratch, is_brief = f.args
+    owned, lets_sleep = f.alloca(_I1), f.alloca(_I1)
+    timespec = f.inttoptr(f.ptrtoint(f.alloca(_I64, 2), _I64), _PTR)
+    f.store(_I1(0), owned)
+    f.store(_I1(0), lets_sleep)
     f.set(context, _CONTEXT_ERROR, _I32(STATUS_OK))
-    pool, before = f.get(context, _CONTEXT_POOL), f.block
+    pool = f.get(context, _CONTEXT_POOL)
     # A pool serves one run at a time. A run that finds it taken stays on its own thread.
     with f.if_then(f.icmp_unsigned("!=", pool, _PTR(None))):
         was_busy = f.atomic_rmw("xchg", f.field(pool, _BUSY), _I32(1), "seq_cst")
-        taken, tried = f.icmp_signed("==", was_busy, _I32(0)), f.block
-    owned = f.phi(taken.type)
-    owned.add_incoming(taken.type(0), before)
-    owned.add_incoming(taken, tried)
+        f.store(f.icmp_signed("==", was_busy, _I32(0)), owned)
+        # So does a brief one that would be over before sleeping workers were of use, unless it is one of a burst.
+        with f.if_then(f.and_(is_brief, f.icmp_signed(">", f.get(pool, _SLEEPERS), _I32(0)))):
+            pause = f.sub(f.now(timespec), f.get(pool, _LAST_ALONE))
+            f.store(f.icmp_signed(">", pause, _I64(_BURST_NANOSECONDS)), lets_sleep)
+    shares = f.and_(f.load(owned), f.not_(f.load(lets_sleep)))
 
     def more(number: ir.Value) -> ir.Value:
         healthy = f.icmp_signed("==", f.get(context, _CONTEXT_ERROR), _I32(STATUS_OK))
@@ -311,11 +327,13 @@ def _run(module: ir.Module, share: ir.Function) -> None:
             base = f.load(f.element(arguments, f.get(place, _PLACE_ARGUMENT), 8), typ=_PTR)
             f.store(f.element(base, f.get(place, _PLACE_OFFSET), 1), f.element(operands, operand, 8))
         kernel, useful = f.get(step, _STEP_KERNEL), f.get(step, _STEP_PARTS)
-        with f.if_else(f.and_(owned, f.icmp_signed(">", useful, _I64(1)))) as (together, alone):
+        with f.if_else(f.and_(shares, f.icmp_signed(">", useful, _I64(1)))) as (together, alone):
             with together:
                 f.call(share, [pool, kernel, operands, useful, context, scratch])
             with alone:
                 f.call_kernel(kernel, operands, _I64(0), _I64(1), context, scratch, _I64(0))
-    with f.if_then(owned):
+    with f.if_then(f.load(owned)):
+        with f.if_then(f.load(lets_sleep)):
+            f.set(pool, _LAST_ALONE, f.now(timespec))
         f.set(pool, _BUSY, _I32(0))
     f.ret(f.get(context, _CONTEXT_ERROR))
