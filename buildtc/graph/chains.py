@@ -132,6 +132,8 @@ def _savings(members: tuple[_Member, ...], cpu: Cpu) -> dict[int, tuple[float, _
     # Along an outer cut, as a batch or attention's heads, every member must simply have the same single rows.
     plain = {dim: _windows(members, dim, 1) for dim in range(len(last.shape)) if dim != last.innermost}
     for dim, extent in enumerate(last.shape):
+        if len(last.order) > 2 and dim == last.order[-2] > last.order[-3] > last.innermost:
+            continue  # An image's rows serve better than its columns.
         for step in _steps(bound(extent), cpu.lanes if dim == last.innermost else 1):
             windows = _windows(members, dim, step)
             for length in range(2, len(windows) + 1):
