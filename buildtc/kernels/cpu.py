@@ -201,7 +201,11 @@ def _contraction(nest: Nest, reduction: Reduction, machine: Cpu, factors: tuple[
     tile = (y, x, vectors * machine.lanes)
     last = reduction.axes[-1].extent  # A first layer's window is all short loops.
     unrolled = int(not pairs and len(reduction.axes) > 1 and isinstance(last, int) and last <= _SHORT_LOOP)
-    if depth * all_vectors * vector_bytes <= machine.l1_bytes:
+    weight_bytes, data_bytes = (
+        depth * all_vectors * vector_bytes,
+        height * width * (row_bytes + all_vectors * vector_bytes),
+    )
+    if weight_bytes <= max(machine.l1_bytes, min(machine.l2_bytes / 8, data_bytes / 2)):
         return replace(_tiling(nest, machine, tile), pairs=pairs, unrolled=unrolled)
     # The weights are large: finish with each block of them before going on to the next.
     varying = [position for position, axis in enumerate(nest.axes) if weights.uses(axis)]
