@@ -21,7 +21,6 @@ from buildtc.runtime import ArtifactError, UsageError, load
 
 LEVELS = "".join(f'cpu_target(name = "v{n}", cpu = "x86-64-v{n}")\n' for n in (2, 3, 4))
 LEVELS += 'model(name = "net", src = "net.onnx", targets = ["v2", "v4", "v3"])'
-STORED = Path(__file__).with_name("format1.tar.gz")
 
 
 def export(project, name="net.tar"):
@@ -116,7 +115,7 @@ def test_long_and_accented_names_are_valid_tar():
 def test_the_stored_artifact_of_format_1_still_loads(tmp_path):
     """It is `buildtc export` of y = Gather(x * [1, 2, 3], at), with x of shape [up_to(4), 3], for "x86-64", and then
     gzipped. If this fails, artifacts that users have shipped fail too: mend the loader, and keep the file."""
-    (tmp_path / "net.tar").write_bytes(gzip.decompress(STORED.read_bytes()))
+    (tmp_path / "net.tar").write_bytes(gzip.decompress(Path(__file__).with_name("format1.tar.gz").read_bytes()))
     with tarfile.open(tmp_path / "net.tar") as tar:
         tar.extractall(tmp_path / "net", filter="data")
     for source in ("net.tar", "net"):
@@ -124,6 +123,13 @@ def test_the_stored_artifact_of_format_1_still_loads(tmp_path):
         assert model.run({"x": x, "at": np.array([1, 0])})["y"].tolist() == [[2, 6, 12], [1, 2, 3]]
         with pytest.raises(UsageError, match="out of range"):
             model.run({"x": x, "at": np.array([2, 0])})
+
+
+def test_the_stored_artifact_of_format_2_still_loads(tmp_path):
+    """Made as that of format 1 was, of y = x @ [[1, 2], [3, 4], [5, 6]] with x of shape [2, 3], in bfloat16."""
+    (tmp_path / "net.tar").write_bytes(gzip.decompress(Path(__file__).with_name("format2.tar.gz").read_bytes()))
+    found = load(tmp_path / "net.tar").run({"x": np.float32([[1, 1, 1], [2, 3, 4]])})
+    assert found["y"].tolist() == [[9, 12], [31, 40]]
 
 
 def test_a_newer_format_is_refused_by_name(exported, monkeypatch):

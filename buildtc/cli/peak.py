@@ -14,6 +14,7 @@ import numpy as np
 from buildtc.artifacts.memory_file import memory_file
 from buildtc.cli.subject import Target
 from buildtc.kernels import ir
+from buildtc.kernels.builder import Builder
 from buildtc.runtime.steps import DeviceStepper, Stepper
 from buildtc.toolchains import cpu_printer, linker, llvm, opencl_printer, ptx_printer
 from buildtc.toolchains.cpu_targets import resolve_cpu
@@ -49,7 +50,7 @@ def gpu_code(target: Target, lanes: int) -> str:
 
 def chains(lanes: int, count: int, threads: int) -> ir.Kernel:
     """`count` independent chains hide the latency. They start from memory, so that no compiler can fold them."""
-    code = ir.Builder(["float32"])
+    code = Builder(["float32"])
     with code.loop(_POINTS, shared=True) as point:
         start, half = code.load(0, point * lanes, lanes, lanes), code.constant(0.5, lanes)
         sums = [code.compute("add", start, number + 1.0) for number in range(count)]

@@ -63,7 +63,7 @@ def _cast(value: Array, dtype: str) -> Array:
 
 
 class _Numpy:
-    """Does at once what `ir.Builder` would emit."""
+    """Does at once what `Builder` would emit."""
 
     def compute(self, op: str, *args: Any, dtype: str = "") -> Array:
         if op in ("cast", "bitcast"):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from buildtc.artifacts.expressions import Expr, as_expr, bound, ceil_div, minimum, product, symbol
+from buildtc.artifacts.expressions import ZERO, Dim, Expr, bound, ceil_div, minimum, product, symbol
 from buildtc.graph.formula import Formula
 from buildtc.graph.primitives import Graph, Node
 from buildtc.graph.views import View, whole
@@ -60,18 +60,19 @@ _MATRICES = {
 
 def use_winograd(graph: Graph, cpu: Cpu) -> None:
     nodes, graph.nodes = graph.nodes, []
-    transformed: dict[tuple[Access, tuple[int, ...]], View] = {}  # Layers may share their weights.
+    transformed: dict[tuple[Access, int], View] = {}  # Layers may share their weights.
     for node in nodes:
-        tile, nest = 0, node.nests[0]
-        if nest.reduction and _is_plain_3x3(graph, node):
-            batch, filters, height, width = (axis.most for axis in nest.axes)
-            channels = nest.reduction.axes[0].most
-            tile, narrow = winograd_tile(cpu, list(_MATRICES), batch, (height, width), channels, filters)
-        if not tile or not nest.reduction:
+        nest, reduction = node.nests[0], node.nests[0].reduction
+        if not reduction or not _is_plain_3x3(graph, node):
+            graph.nodes.append(node)
+            continue
+        (batch, filters, height, width), channels = (axis.most for axis in nest.axes), reduction.axes[0].most
+        tile, narrow = winograd_tile(cpu, list(_MATRICES), batch, (height, width), channels, filters)
+        if not tile:
             graph.nodes.append(node)
             continue
         graph.origin = node.names[0]
-        if (key := (nest.reduction.factors[1], (tile, channels, filters))) not in transformed:
+        if (key := (reduction.factors[1], tile)) not in transformed:
             transformed[key] = _weights(graph, nest, _MATRICES[tile].weights)
         _rewrite(graph, node, tile, transformed[key], narrow)
 
@@ -92,12 +93,12 @@ def _is_plain_3x3(graph: Graph, node: Node) -> bool:
     return slides == data and not data.uses(filters) and not any(map(weights.uses, (batch, y, x)))
 
 
-def _extents(axes: Sequence[Axis]) -> tuple[int | Expr, ...]:
+def _extents(axes: Sequence[Axis]) -> tuple[Dim, ...]:
     return tuple(axis.extent for axis in axes)
 
 
 def _zeros(axes: Sequence[Axis]) -> dict[str, Expr]:
-    return {axis.name: as_expr(0) for axis in axes}
+    return {axis.name: ZERO for axis in axes}
 
 
 def _weights(graph: Graph, nest: Nest, matrix: Matrix) -> View:
@@ -133,7 +134,7 @@ def _rewrite(graph: Graph, node: Node, tile: int, weights: View, narrow: bool) -
     def mixed(rows: Sequence[Expr], matrix: Matrix) -> tuple[Mix, ...]:
         return tuple(Mix(row, tap.index, matrix) for row, tap in zip(rows, taps, strict=True))
 
-    def add(shape: Sequence[int | Expr], reduction: Reduction, windowed: bool) -> View:
+    def add(shape: Sequence[Dim], reduction: Reduction, windowed: bool) -> View:
         # A spare cache line after the channels keeps a tile's points out of each other's cache sets.
         crowded = bound(product(shape[2:])) * ELEMENT_BYTES % (PAGE_BYTES // 2) == 0
         result = graph.tensor([*shape[:-1], shape[-1] + crowded * LINE_BYTES // ELEMENT_BYTES])

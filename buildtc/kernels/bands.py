@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from buildtc.artifacts.expressions import minimum, symbol, unravel
-from buildtc.kernels.ir import UNBROKEN, Builder
+from buildtc.kernels.builder import Builder
+from buildtc.kernels.ir import UNBROKEN
 from buildtc.kernels.nest import volume
 from buildtc.kernels.spec import TURN, Scheduled, Spec
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_dim, as_expr, ceil_div, dot, symbol, unravel
 from buildtc.artifacts.expressions import product as multiplied
-from buildtc.kernels.ir import Builder, Var
+from buildtc.kernels.builder import Builder
+from buildtc.kernels.ir import Var
 from buildtc.kernels.nest import Axis, Guard, Nest, Reduction, volume
 from buildtc.kernels.spec import LINE_BYTES, Tiling
 from buildtc.kernels.tile import Place, Point, Tile

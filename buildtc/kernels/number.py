@@ -14,7 +14,7 @@ from buildtc.artifacts.dtypes import ITEM_BYTES
 
 class Calculator(Protocol):
     def compute(self, op: str, *args: Any, dtype: str = "") -> Any:
-        """As `ir.Builder.compute`."""
+        """As `Builder.compute`."""
 
 
 class Number:

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 
 from buildtc.artifacts.expressions import Dim, Expr, as_dim, as_expr, ceil_div, product, symbol, unravel
 from buildtc.kernels import scalar, vectors
+from buildtc.kernels.builder import Builder
 from buildtc.kernels.gpu.reduction import combine_parts
-from buildtc.kernels.ir import GROUP, SHARED, THREAD, Builder, Var
+from buildtc.kernels.ir import GROUP, SHARED, THREAD, Var
 from buildtc.kernels.loops import left_overs, vector_steps
 from buildtc.kernels.nest import Along, Apply, Guard, Index, Nest, Reduction
 from buildtc.kernels.spec import Rows

@@ -11,7 +11,8 @@ from typing import TypeVar, cast
 from buildtc.artifacts.dtypes import value_range
 from buildtc.artifacts.expressions import Dim, as_expr
 from buildtc.kernels import exact, exponential, trigonometric
-from buildtc.kernels.ir import Builder, Var
+from buildtc.kernels.builder import Builder
+from buildtc.kernels.ir import Var
 from buildtc.kernels.number import Calculator, Number
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ def is_function(op: str) -> bool:
 
 
 def apply(ir: Calculator, op: str, args: Sequence[T], dtype: str) -> T:
-    """On the variables of an `ir.Builder`, or on the values of another calculator."""
+    """On the variables of a `Builder`, or on the values of another calculator."""
     if op in _FUNCTIONS:
         return cast(T, _FUNCTIONS[op](*(Number(ir, arg) for arg in args)).value)
     return cast(T, ir.compute(op, *args, dtype=dtype))

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from buildtc.artifacts.expressions import Expr
 from buildtc.kernels import scalar, vectors
-from buildtc.kernels.ir import Builder, Var
+from buildtc.kernels.builder import Builder
+from buildtc.kernels.ir import Var
 from buildtc.kernels.nest import Access, Along, Apply, Constant, Guard, Index, Nest, Position, Reduction, Step
 
 Place = Mapping[str, Expr]  # A value for each axis.

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from buildtc.artifacts.expressions import Expr, as_expr
 from buildtc.kernels import vectors
-from buildtc.kernels.ir import Builder, Var
+from buildtc.kernels.builder import Builder
+from buildtc.kernels.ir import Var
 from buildtc.kernels.nest import Reduction
 from buildtc.kernels.tile import Point
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from buildtc.artifacts.expressions import ZERO, Expr, as_expr
-from buildtc.kernels.ir import Builder, Var
+from buildtc.kernels.builder import Builder
+from buildtc.kernels.ir import Var
 
 LANE = "lane"  # The symbol by which an offset differs from lane to lane.
 

@@ -9,6 +9,7 @@ from itertools import count
 from buildtc.artifacts.dtypes import ITEM_BYTES, PRECISIONS, is_float
 from buildtc.artifacts.expressions import Expr
 from buildtc.kernels import ir, scalar
+from buildtc.kernels.builder import Builder
 from buildtc.kernels.ir import Kernel, Statement, Var
 from buildtc.toolchains.indices import Indices
 
@@ -106,7 +107,7 @@ def _from_bfloat(bits: str, lanes: int) -> str:
     return f"as_float{_lanes(lanes)}(convert_uint{_lanes(lanes)}({bits}) << 16)"
 
 
-class _Conversions(ir.Builder):
+class _Conversions(Builder):
     """For the statements that the printer adds, whose variables are numbered beyond any kernel's."""
 
     def variable(self, lanes: int, dtype: str) -> Var:

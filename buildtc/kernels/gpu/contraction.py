@@ -14,9 +14,10 @@ from typing import NamedTuple
 from buildtc.artifacts.dtypes import ITEM_BYTES
 from buildtc.artifacts.expressions import ZERO, Dim, Expr, as_expr, bound, ceil_div, symbol, unravel
 from buildtc.kernels import vectors
+from buildtc.kernels.builder import Builder
 from buildtc.kernels.gpu.prologue import emit_prologue
 from buildtc.kernels.gpu.reduction import place_of
-from buildtc.kernels.ir import GROUP, SHARED, SHARED_AS, THREAD, Builder, Load, Var
+from buildtc.kernels.ir import GROUP, SHARED, SHARED_AS, THREAD, Load, Var
 from buildtc.kernels.loops import left_overs
 from buildtc.kernels.nest import Access, Axis, Guard, Nest, volume
 from buildtc.kernels.spec import ELEMENT_BYTES, Staging

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from buildtc.artifacts.expressions import Expr
 from buildtc.artifacts.scopes import TEXEL
-from buildtc.kernels.ir import SHARED, Builder, Extract, ReadImage, Var, WriteImage
+from buildtc.kernels.builder import Builder
+from buildtc.kernels.ir import SHARED, Extract, ReadImage, Var, WriteImage
 
 
 class ImageBuilder(Builder):

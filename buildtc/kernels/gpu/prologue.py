@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from buildtc.artifacts.expressions import ZERO, Expr, bound, unravel
 from buildtc.kernels import scalar
+from buildtc.kernels.builder import Builder
 from buildtc.kernels.gpu.device import GLOBAL_LOAD_COST, SHARED_LOAD_COST
-from buildtc.kernels.ir import Builder
 from buildtc.kernels.loops import emit_alone
 from buildtc.kernels.nest import Access, Apply, Axis, Nest, volume
 from buildtc.kernels.spec import Tiling, unrolled_axes

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from math import prod
 
 from buildtc.artifacts.expressions import Dim, Expr, ceil_div, symbol, unravel
-from buildtc.kernels.ir import GROUP, SHARED, THREAD, Builder, Var
+from buildtc.kernels.builder import Builder
+from buildtc.kernels.ir import GROUP, SHARED, THREAD, Var
 from buildtc.kernels.nest import Axis, Guard, Nest, volume
 from buildtc.kernels.spec import Splitting
 from buildtc.kernels.tile import Point, Tile
