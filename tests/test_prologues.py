@@ -89,3 +89,15 @@ def test_run_time_sizes(warm_project, reports):
             feeds = {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
             assert_close(loaded.run(feeds), onnxruntime_outputs(model, feeds))
     assert not reports()
+
+
+def test_a_window_whose_stride_is_a_run_time_size_that_may_be_zero(warm_project, reports):
+    net = Net()
+    x = net.conv(net.input(1, 8, 6, "width"), 8, 8, (1, 3))
+    model = net.model(net.conv(net.conv(x, 8, 8, (3, 1), group=8), 8, 12))
+    build_in_process(warm_project, model, [BUFFERS], 'dims = {"width": up_to(8)}')
+    with load("//:net", target="buffers", device=device_number(OCLGRIND)) as loaded:
+        for width in (3, 8):
+            feeds = {"x": np.random.default_rng(0).standard_normal((1, 8, 6, width), np.float32)}
+            assert_close(loaded.run(feeds), onnxruntime_outputs(model, feeds))
+    assert not reports()

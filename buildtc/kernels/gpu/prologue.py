@@ -28,6 +28,12 @@ def can_be_prologue(nest: Nest, width: int) -> bool:
     return is_dense(nest.store.offset, nest.axes) and nest.axes[-1].extent % width == 0 and not nest.is_indirect
 
 
+def _stride(access: Access, axis: Axis) -> int:
+    """With every run-time dimension at its bound, and 0 if it varies."""
+    stride = access.offset.stride(axis.name)
+    return stride if isinstance(stride, int) else 0 if stride is None else bound(stride)
+
+
 def strip_cost(nest: Nest, strip: int, width: int) -> int:
     """Beyond that of moving one vector. Neighbours read much the same, so adjacent elements come from the cache."""
     last, element = nest.axes[-1], Axis("element", width)
@@ -35,8 +41,8 @@ def strip_cost(nest: Nest, strip: int, width: int) -> int:
 
     def loads(access: Access, taps: Sequence[Axis] = ()) -> int:
         adjacent = access.offset.substitute(place).stride(element.name) in (0, 1)
-        down = (access.offset.stride(nest.axes[-2].name) or 0) if strip > 1 else 0
-        along, count = (access.offset.stride(taps[-1].name) or 1, taps[-1].most) if taps else (1, 1)
+        down = _stride(access, nest.axes[-2]) if strip > 1 else 0
+        along, count = (_stride(access, taps[-1]) or 1, taps[-1].most) if taps else (1, 1)
         distinct = len({down * row + along * tap for row in range(strip) for tap in range(count)})
         return distinct * bound(volume(taps[:-1])) * (SHARED_LOAD_COST if adjacent else width * GLOBAL_LOAD_COST)
 
