@@ -64,6 +64,43 @@ def test_run_time_sizes(project, monkeypatch):
         assert_close(loaded.run(feeds), onnxruntime_outputs(model, feeds))
 
 
+@pytest.mark.parametrize("tile", [2, 4])
+def test_run_time_sizes_of_at_most_one_tile(project, monkeypatch, tile):
+    force(monkeypatch, tile)
+    net = Net()
+    model = net.model(net.conv(net.input(1, 4, "h", "w"), 4, 4, (3, 3), pads=[1] * 4))
+    build_in_process(project, model, attributes=f'dims = {{"h": up_to({tile}), "w": up_to({tile})}}')
+    loaded = load("//:net")
+    for h, w in np.ndindex(tile, tile):
+        feeds = {"x": net.random.standard_normal((1, 4, h + 1, w + 1), np.float32)}
+        assert_close(loaded.run(feeds), onnxruntime_outputs(model, feeds))
+
+
+def test_weights_that_a_run_time_size_selects(warm_project):
+    net = Net()
+    x = net.input("n", 64, 28, 28)
+    first = net.Gather(net.Shape(x), [0])
+    model = net.model(net.Conv(x, net.Slice(net.weight(66, 64, 3, 3), first, net.Add(first, [64]), [0])))
+    build_in_process(warm_project, model, attributes='dims = {"n": up_to(2)}')
+    for n in (1, 2):
+        feeds = {"x": net.random.standard_normal((n, 64, 28, 28), np.float32)}
+        assert_close(load("//:net").run(feeds), onnxruntime_outputs(model, feeds))
+
+
+def test_broadcast_weights_stay_small(warm_project):
+    net = Net()
+    weights = net.Expand(net.weight(1, 1, 3, 3), [1400, 1400, 3, 3])
+    build_in_process(warm_project, net.model(net.Conv(net.input(1, 1400, 34, 34), weights)))
+    assert weights_per_tap(warm_project, 1400, 1400) == 0
+
+
+def test_a_layer_too_large_to_transform_stays_direct(warm_project):
+    net = Net()
+    model = net.model(net.conv(net.input("n", 64, 58, 58), 64, 64, (3, 3)))
+    build_in_process(warm_project, model, attributes='dims = {"n": up_to(8000)}')
+    assert weights_per_tap(warm_project, 64, 64) == 9
+
+
 def test_a_deep_stack_on_pixel_values_stays_within_the_tolerance(warm_project):
     net = Net()
     x = net.input(1, 64, 16, 16)

@@ -9,18 +9,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import NamedTuple
 
 from buildtc.artifacts.expressions import ZERO, Dim, Expr, bound, ceil_div, minimum, product, symbol
 from buildtc.graph.formula import Formula
 from buildtc.graph.primitives import Graph, Node
+from buildtc.graph.structure import MAX_ELEMENTS
 from buildtc.graph.views import View, whole
 from buildtc.kernels.cpu import Cpu
 from buildtc.kernels.cpu_costs import winograd_tile
-from buildtc.kernels.nest import Access, Axis, Matrix, Mix, Nest, Reduction, axes_of
+from buildtc.kernels.nest import Access, Axis, Matrix, Mix, Nest, Reduction, axes_of, volume
 from buildtc.kernels.spec import ELEMENT_BYTES, LINE_BYTES, PAGE_BYTES
 
 _TAPS = 3
+_SPARE_CHANNELS = LINE_BYTES // ELEMENT_BYTES
 
 
 class _Matrices(NamedTuple):
@@ -67,7 +70,8 @@ def use_winograd(graph: Graph, cpu: Cpu) -> None:
             graph.nodes.append(node)
             continue
         (batch, filters, height, width), channels = (axis.most for axis in nest.axes), reduction.axes[0].most
-        tile, narrow = winograd_tile(cpu, list(_MATRICES), batch, (height, width), channels, filters)
+        layer = batch, (height, width), channels, filters
+        tile, narrow = winograd_tile(cpu, [tile for tile in _MATRICES if _fits(tile, *layer)], *layer)
         if not tile:
             graph.nodes.append(node)
             continue
@@ -87,10 +91,23 @@ def _is_plain_3x3(graph: Graph, node: Node) -> bool:
     (batch, filters, y, x), (channel, down, across), (data, weights) = nest.axes, reduction.axes, reduction.factors
     if min(axis.most for axis in (filters, y, x, channel)) < 2 or not graph.is_whole(nest.store, _extents(nest.axes)):
         return False
-    if graph.tensors[data.tensor].dtype != "float32" or not graph.is_constant(weights.tensor):
+    if graph.tensors[data.tensor].dtype != "float32" or not _is_stored(graph, weights, (filters, *reduction.axes)):
         return False
     slides = data.substitute({y.name: y.index + down.index, x.name: x.index + across.index, **_zeros([down, across])})
     return slides == data and not data.uses(filters) and not any(map(weights.uses, (batch, y, x)))
+
+
+def _is_stored(graph: Graph, weights: Access, axes: Sequence[Axis]) -> bool:
+    """Whether the recipe can transform them: they are the same in every run, and no broadcast of fewer."""
+    fixed = graph.is_constant(weights.tensor) and all(position.is_static for position in weights.index)
+    return fixed and bound(volume(axes)) <= bound(product(graph.tensors[weights.tensor].shape))
+
+
+def _fits(tile: int, batch: int, size: tuple[int, int], channels: int, filters: int) -> bool:
+    """Whether the transformed tensors, which are larger than the layer's own, stay within the limit."""
+    tiles = batch * prod(-(-extent // tile) for extent in size)
+    largest = max(tiles * (max(channels, filters) + _SPARE_CHANNELS), channels * filters)
+    return (tile + _TAPS - 1) ** 2 * largest <= MAX_ELEMENTS
 
 
 def _extents(axes: Sequence[Axis]) -> tuple[Dim, ...]:
@@ -137,7 +154,7 @@ def _rewrite(graph: Graph, node: Node, tile: int, weights: View, narrow: bool) -
     def add(shape: Sequence[Dim], reduction: Reduction, windowed: bool) -> View:
         # A spare cache line after the channels keeps a tile's points out of each other's cache sets.
         crowded = bound(product(shape[2:])) * ELEMENT_BYTES % (PAGE_BYTES // 2) == 0
-        result = graph.tensor([*shape[:-1], shape[-1] + crowded * LINE_BYTES // ELEMENT_BYTES])
+        result = graph.tensor([*shape[:-1], shape[-1] + crowded * _SPARE_CHANNELS])
         nests = (Nest(axes_of(shape), result.at(whole(shape)), (reduction,)),)
         graph.nodes.append(Node(node.names, nests, len(shape) - 1, windowed=windowed, full_precision=not narrow))
         return result

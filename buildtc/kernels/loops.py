@@ -45,9 +45,10 @@ def left_overs(ir: Builder, extent: Dim, size: int, exact: bool = False) -> Iter
     unit = next(unit for unit in range(size, 0, -1) if size % unit == 0 and left_over.is_multiple_of(unit))
     units = ir.let(left_over // unit, size // unit)
     counts = range(1, size // unit) if exact else [1 << n for n in range((size // unit - 1).bit_length())][::-1]
+    tiled = extent // size * size if extent.high > size else ZERO  # Within one tile, a remainder is all there is.
     for count in counts:
         with ir.when(Guard(units - count if exact else 1 - units // count % 2, 1)):
-            yield extent // size * size if exact else extent - units % (2 * count) * unit, count * unit
+            yield tiled if exact else extent - units % (2 * count) * unit, count * unit
 
 
 def vector_steps(ir: Builder, extent: Dim, lanes: int) -> Iterator[tuple[Expr, int]]:
