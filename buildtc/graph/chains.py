@@ -59,8 +59,8 @@ class _Member(NamedTuple):
 
 def chain(graph: Graph, layout: Layout, cpu: Cpu) -> None:
     sources = _sources(graph)
-    nodes = {node.output: node for node in graph.nodes}
-    for end in [tensor for tensor in sources if tensor not in set(sources.values())]:
+    nodes, continued = {node.output: node for node in graph.nodes}, set(sources.values())
+    for end in [tensor for tensor in sources if tensor not in continued]:
         path = [end]
         while path[-1] in sources:
             path.append(sources[path[-1]])

@@ -128,9 +128,7 @@ class Spec:
     dims: tuple[int, ...]  # The run-time dimensions that it may depend on.
     threads: int  # In a GPU's group. 0 on a CPU.
     bands: tuple[Axis, ...] = ()  # If it is a chain, threads share these, and every nest runs inside them.
-    scratch: tuple[
-        int, ...
-    ] = ()  # The operands after the result lie in a thread's scratch memory, and have these bytes.
+    scratch: tuple[int, ...] = ()  # The bytes of the operands after the result that lie in a thread's own memory.
 
     @property
     def can_fail(self) -> bool:
