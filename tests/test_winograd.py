@@ -101,6 +101,31 @@ def test_a_layer_too_large_to_transform_stays_direct(warm_project):
     assert weights_per_tap(warm_project, 64, 64) == 9
 
 
+@pytest.mark.parametrize(
+    "decide",
+    [
+        lambda net, count: net.Where(net.Equal(count, 0.0), 0.0, 1.0),
+        lambda net, count: net.Sign(net.MaxPool(count, kernel_shape=[2, 2])),
+        lambda net, count: net.Floor(net.Div(count, 64.0)),
+    ],
+    ids=["equal", "sign", "floor"],
+)
+def test_a_count_of_a_mask_that_decides_something_is_exact(warm_project, decide):
+    """As in a partial convolution."""
+    net, mask = Net(), np.ones((1, 64, 32, 32), np.float32)
+    mask[:, :, 5:18, 7:22] = 0
+    count = net.Conv(net.input(*mask.shape), np.ones((64, 64, 3, 3), np.float32), pads=[1] * 4)
+    check(warm_project, net.model(decide(net, count)), {"x": mask}, targets=["host"])
+
+
+def test_activations_and_upsampling_keep_the_large_tile(warm_project):
+    net = Net()
+    x = net.LeakyRelu(net.HardSwish(net.conv(net.input(1, 64, 28, 28), 64, 64, (3, 3), pads=[1] * 4)))
+    x = net.Resize(net.Clip(x, 0.0, 6.0), "", np.array([1, 1, 2, 2], np.float32), mode="linear")
+    build_in_process(warm_project, net.model(net.Softmax(x, axis=1)))
+    assert weights_per_tap(warm_project, 64, 64) == 36
+
+
 def test_a_deep_stack_on_pixel_values_stays_within_the_tolerance(warm_project):
     net = Net()
     x = net.input(1, 64, 16, 16)

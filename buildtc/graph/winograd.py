@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from buildtc.artifacts.expressions import ZERO, Dim, Expr, bound, ceil_div, minimum, product, symbol
 from buildtc.graph.formula import Formula
+from buildtc.graph.jumps import before_jumps
 from buildtc.graph.primitives import Graph, Node
 from buildtc.graph.structure import MAX_ELEMENTS
 from buildtc.graph.views import View, whole
@@ -23,6 +24,9 @@ from buildtc.kernels.nest import Access, Axis, Matrix, Mix, Nest, Reduction, axe
 from buildtc.kernels.spec import ELEMENT_BYTES, LINE_BYTES, PAGE_BYTES
 
 _TAPS = 3
+# This tile only adds and halves, and no output takes in anything beyond its own window. So a window of zeros gives 0
+# and small integers stay exact, as they must where a convolution counts the pixels of a mask and the count is compared.
+_EXACT_TILE = 2
 _SPARE_CHANNELS = LINE_BYTES // ELEMENT_BYTES
 
 
@@ -62,6 +66,7 @@ _MATRICES = {
 
 
 def use_winograd(graph: Graph, cpu: Cpu) -> None:
+    exact = before_jumps(graph)
     nodes, graph.nodes = graph.nodes, []
     transformed: dict[tuple[Access, int], View] = {}  # Layers may share their weights.
     for node in nodes:
@@ -71,7 +76,8 @@ def use_winograd(graph: Graph, cpu: Cpu) -> None:
             continue
         (batch, filters, height, width), channels = (axis.most for axis in nest.axes), reduction.axes[0].most
         layer = batch, (height, width), channels, filters
-        tile, narrow = winograd_tile(cpu, [tile for tile in _MATRICES if _fits(tile, *layer)], *layer)
+        tiles = [_EXACT_TILE] if node.output in exact else list(_MATRICES)
+        tile, narrow = winograd_tile(cpu, [tile for tile in tiles if _fits(tile, *layer)], *layer)
         if not tile:
             graph.nodes.append(node)
             continue
