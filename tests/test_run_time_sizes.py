@@ -222,3 +222,12 @@ def test_bounds_that_overflow_are_refused(warm_project):
     assert "over the limit" in refusal(
         warm_project, small_encoder(), attributes='dims = {"batch": up_to(1 << 62), "length": up_to(9)}'
     )
+
+
+def test_a_size_that_is_one_at_its_bound(runner):
+    """Below the bound it would be far under 0, which must not make it look long."""
+    net = Net()
+    x = net.conv(net.Relu(net.conv(net.input(1, 4, 5, "w"), 4, 8, (1, 8))), 8, 4)
+    model = net.model(net.conv(net.Softmax(x, axis=3), 4, 4), net.Softmax(x, axis=1))
+    feeds = {"x": net.weight(1, 4, 5, 8)}
+    assert_close(runner(model, 'dims = {"w": up_to(8)}')(feeds), onnxruntime_outputs(model, feeds))

@@ -13,19 +13,19 @@ from buildtc.kernels.nest import Along, Apply, Constant, Nest
 def before_jumps(graph: Graph) -> set[int]:
     found: set[int] = set()
     for node in reversed(graph.nodes):
-        found.update(node.inputs if node.output in found else (t for nest in node.nests for t in _deciding(nest)))
+        found.update(node.inputs if node.output in found else (t for nest in node.nests for t in deciding(nest)))
     return found
 
 
-def _deciding(nest: Nest) -> Iterator[int]:
+def deciding(nest: Nest) -> Iterator[int]:
     """The tensors that it reads for its own jumps."""
-    deciding: set[int] = set()
+    steps: set[int] = set()
     for number, step in reversed(list(enumerate(nest.steps))):
-        if isinstance(step, Apply) and (number in deciding or _jumps(nest, step)):
-            deciding.update(step.args)
-        elif isinstance(step, Along) and number in deciding:
-            deciding.add(step.arg)
-    return (access.tensor for access in Nest((), nest.store, tuple(nest.steps[n] for n in deciding)).reads())
+        if isinstance(step, Apply) and (number in steps or _jumps(nest, step)):
+            steps.update(step.args)
+        elif isinstance(step, Along) and number in steps:
+            steps.add(step.arg)
+    return (access.tensor for access in Nest((), nest.store, tuple(nest.steps[n] for n in steps)).reads())
 
 
 def _jumps(nest: Nest, step: Apply) -> bool:

@@ -2,13 +2,14 @@
 also the feature maps between one convolution and the next.
 
 Kernels widen what they load and round what they store, so sums and every other operation stay in float32. Inputs
-and outputs keep their types, and so does a tensor that decides an index, a comparison or any other integer.
+and outputs keep their types, and so does a tensor that a comparison, a rounding or an integer is computed from.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from buildtc.graph.jumps import deciding
 from buildtc.graph.layout import Layout
 from buildtc.graph.primitives import Graph, Node
 from buildtc.kernels.axes import in_memory_order
@@ -30,8 +31,9 @@ def narrow(graph: Graph, layout: Layout, machine: Machine) -> None:
         return
     exact = graph.output_tensors | {view.access.tensor for view in graph.inputs.values()}
     for node in graph.nodes:
-        if node.in_order or not all(_is_smooth(graph, nest) for nest in node.nests):
-            exact |= {*node.inputs, *[node.output] * node.in_order}
+        exact.update(tensor for nest in node.nests for tensor in deciding(nest))
+        if node.in_order or not graph.tensors[node.output].is_single:
+            exact |= {*node.inputs, node.output}
     copies: dict[int, int] = {}
     rounds_on_loading = False
     nodes, graph.nodes = graph.nodes, []
@@ -88,11 +90,3 @@ def _is_tame(graph: Graph, node: Node) -> bool:
 
     steps = ((nest, step) for nest in node.nests for step in nest.steps if isinstance(step, Apply))
     return not any(nest.row for nest in node.nests) and all(tame(*pair) for pair in steps)
-
-
-def _is_smooth(graph: Graph, nest: Nest) -> bool:
-    """Whether it computes in float32 alone, so that a rounded input gives no more than a rounded result."""
-    jumps = any(
-        s.dtype != "float32" or s.op in ("floor", "ceil", "nearest") for s in nest.steps if isinstance(s, Apply)
-    )
-    return graph.tensors[nest.store.tensor].is_single and not jumps

@@ -23,7 +23,8 @@ class Axis:
 
     @property
     def most(self) -> int:
-        return bound(self.extent)
+        """A call that would make the extent negative is refused, so only the upper bound counts."""
+        return self.extent if isinstance(self.extent, int) else max(self.extent.high, 1)
 
     @property
     def index(self) -> Expr:
