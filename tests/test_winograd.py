@@ -24,6 +24,7 @@ def weights_per_tap(project, channels, filters):
         (384, 384, 6, {}, 16),
         (256, 192, 2, {}, 9),  # Reading larger weights would take longer than the arithmetic.
         (2, 64, 28, {}, 9),
+        (16, 16, 400, {}, 9),  # The transformed image would go through main memory.
         (64, 48, 28, {"strides": [2, 1]}, 9),
         (64, 48, 28, {"dilations": [1, 2]}, 9),
     ],
@@ -49,7 +50,8 @@ def test_any_shape(project, monkeypatch, seed):
     y = net.norm(net.conv(x, channels, filters, (3, 3), pads=list(map(int, net.random.integers(0, 3, 4)))), filters)
     z = net.Conv(net.Relu(y), net.weight(filters, filters, 3, 3), pads=[1] * 4)
     check(project, net.model(net.Add(z, y)), targets=("host", "sse")[: 1 + seed // 2 % 2])
-    assert weights_per_tap(project, filters, filters) >= (16, 36)[seed % 2]
+    weights = len(project.contents("net")["host/weights.bin"]) // 4
+    assert weights >= (16, 36)[seed % 2] * filters * (channels + filters)
 
 
 def test_run_time_sizes(project, monkeypatch):

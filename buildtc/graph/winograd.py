@@ -75,9 +75,9 @@ def use_winograd(graph: Graph, cpu: Cpu) -> None:
             graph.nodes.append(node)
             continue
         (batch, filters, height, width), channels = (axis.most for axis in nest.axes), reduction.axes[0].most
-        layer = batch, (height, width), channels, filters
         tiles = [_EXACT_TILE] if node.output in exact else list(_MATRICES)
-        tile, narrow = winograd_tile(cpu, [tile for tile in tiles if _fits(tile, *layer)], *layer)
+        tiles = [tile for tile in tiles if _fits(tile, batch, (height, width), channels, filters)]
+        tile, narrow = winograd_tile(cpu, tiles, _extents((nest.axes[0], *nest.axes[2:])), channels, filters)
         if not tile:
             graph.nodes.append(node)
             continue

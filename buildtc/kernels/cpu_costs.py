@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import NamedTuple
 
-from buildtc.artifacts.expressions import bound
+from buildtc.artifacts.cpu_abi import SCRATCH_BYTES
+from buildtc.artifacts.expressions import Dim, bound
 from buildtc.kernels.cpu import CYCLES_PER_PART, FMAS_PER_CYCLE, Cpu
 from buildtc.kernels.nest import Nest, volume
 from buildtc.kernels.spec import ELEMENT_BYTES, PAGE_BYTES
@@ -14,6 +14,8 @@ from buildtc.kernels.tile import is_long
 
 # Measured on Zen 5.
 _MEMORY_BYTES_PER_CYCLE = 11  # A large model's weights come from main memory in every run.
+_SCATTERED_BYTES_PER_CYCLE = 2.5  # Of what a transform writes to main memory in many streams, and is read back.
+_L3_BYTES = 16 << 20  # What one model can count on.
 _L3_BYTES_PER_CYCLE = 24
 _SPILL_BYTES_PER_CYCLE = 48  # Of a result that is written beyond L2 and read back. Arithmetic hides most of that.
 _TRIP_BYTES_PER_CYCLE = 8  # Of one that goes from core to core.
@@ -31,10 +33,11 @@ _MARGIN = 0.85  # Winograd makes the weights larger and the build longer, so it 
 
 
 def winograd_tile(
-    cpu: Cpu, sides: Sequence[int], batch: int, size: tuple[int, int], channels: int, filters: int
+    cpu: Cpu, sides: Sequence[int], sizes: Sequence[Dim], channels: int, filters: int
 ) -> tuple[int, bool]:
     """The side of the fastest tile for a 3x3 convolution, or 0 for none, and whether its product may be in the
-    CPU's 16-bit precision. Only the smallest tile may: a larger one multiplies the rounding errors too much."""
+    CPU's 16-bit precision. Only the smallest tile may: a larger one multiplies the rounding errors too much.
+    `sizes` are the batch, the height and the width. Those known only at run time count small and large alike."""
     inputs, outputs = -(-channels // cpu.lanes), -(-filters // cpu.lanes)
 
     def products(count: int, rows: int, depth: int, narrow: bool) -> float:
@@ -42,12 +45,21 @@ def winograd_tile(
         memory = count * depth * filters * ELEMENT_BYTES / (1 + narrow) / _MEMORY_BYTES_PER_CYCLE
         return max(arithmetic, memory) + min(arithmetic, memory) / 4
 
-    options = [(_MARGIN * products(1, batch * prod(size), 9 * channels, bool(cpu.precision)), 0, False)]
+    def share_of_direct(side: int, narrow: bool, batch: int, height: int, width: int) -> float:
+        points, rows, across = (side + 2) ** 2, batch * -(-height // side), -(-width // side)
+        row_bytes = points * across * (channels + filters) * ELEMENT_BYTES
+        in_bands = isinstance(sizes[1], int) and row_bytes <= min(SCRATCH_BYTES, cpu.l2_bytes / 2)
+        spills = not in_bands and rows * row_bytes > _L3_BYTES
+        transforms = points * rows * across * (inputs + outputs) * _TRANSFORM_CYCLES + 2 * _STEP_CYCLES
+        traffic = spills * rows * row_bytes / _SCATTERED_BYTES_PER_CYCLE
+        direct = products(1, batch * height * width, 9 * channels, bool(cpu.precision))
+        return (products(points, rows * across, channels, narrow) + transforms + traffic) / direct
+
+    samples = [[n if isinstance(n, int) else -(-bound(n) // part) for n in sizes] for part in (1, 2, 4, 8)]
+    options = [(_MARGIN, 0, False)]
     for side in sides:
-        points, tiles = (side + 2) ** 2, batch * prod(-(-extent // side) for extent in size)
-        transforms = points * tiles * (inputs + outputs) * _TRANSFORM_CYCLES + 2 * _STEP_CYCLES
         narrow = bool(cpu.precision) and side == 2
-        options.append((products(points, tiles, channels, narrow) + transforms, side, narrow))
+        options.append((sum(share_of_direct(side, narrow, *each) for each in samples) / len(samples), side, narrow))
     return min(options)[1:]
 
 
