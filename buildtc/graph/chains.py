@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from buildtc.artifacts.cpu_abi import SCRATCH_BYTES
 from buildtc.artifacts.dtypes import ITEM_BYTES
-from buildtc.artifacts.expressions import bound
+from buildtc.artifacts.expressions import Dim, bound
 from buildtc.graph.bands import Reach, Rows, Window, last_window, reach_of, rows_of
 from buildtc.graph.layout import Layout
 from buildtc.graph.memory import aligned
@@ -27,6 +27,7 @@ from buildtc.kernels.cpu_costs import Stage, nest_cycles, saved_by_chain
 _MOST_MEMBERS = 5
 _MOST_NESTS = 16  # In one kernel, which bounds its compile time.
 _MOST_ROWS = 128  # In a band.
+_SMALL_CALL = 8  # Times smaller than the bound.
 
 _Cuts = tuple[tuple[int, int], ...]
 
@@ -177,7 +178,7 @@ def _is_outer(members: Sequence[_Member], outer: Sequence[Window], inner: Sequen
 
 def _saved(members: Sequence[_Member], cuts: Sequence[Sequence[Window]], cpu: Cpu) -> float:
     """`cuts` has, for each cut, the window of each member."""
-    counts = [-(-(bound(members[-1].shape[each[-1].dim]) - each[-1].first) // each[-1].step) for each in cuts]
+    counts = [_count(members[-1].shape[each[-1].dim], each[-1]) for each in cuts]
     stages, nests = [], 0
     for number, (member, windows) in enumerate(zip(members, zip(*cuts, strict=True), strict=True)):
         if len({window.dim for window in windows}) < len(windows):
@@ -188,6 +189,12 @@ def _saved(members: Sequence[_Member], cuts: Sequence[Sequence[Window]], cpu: Cp
     if nests > _MOST_NESTS or sum(stage.window_bytes for stage in stages[:-1]) > SCRATCH_BYTES:
         return 0.0
     return saved_by_chain(cpu, stages, prod(counts[:-1]), counts[-1], nests)
+
+
+def _count(extent: Dim, window: Window) -> int:
+    """Of bands. Where a call decides it, threads must have enough of them for a small call, and a batch of one."""
+    rows = extent if isinstance(extent, int) else 1 if window.dim == 0 else -(-bound(extent) // _SMALL_CALL)
+    return -(-(rows - window.first) // window.step)
 
 
 @cache
