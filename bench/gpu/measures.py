@@ -4,8 +4,7 @@ import numpy as np
 
 from bench.engine import BURST_SECONDS, WARM_SECONDS, Arrays, Infer, burst
 from bench.processes import Failure
-
-_TOLERANCES = {None: 1e-4, "bfloat16": 1e-1, "float16": 2e-2}  # Those of a model_test.
+from buildtc.artifacts.dtypes import TOLERANCES
 
 
 def relative_error(outputs: Arrays, expected: Arrays) -> float:
@@ -16,7 +15,7 @@ def relative_error(outputs: Arrays, expected: Arrays) -> float:
 
 def require_right(outputs: Arrays, expected: Arrays, precision: str | None = None) -> None:
     error = relative_error(outputs, expected)
-    if not error <= _TOLERANCES[precision]:
+    if not error <= TOLERANCES[precision]:
         raise Failure(f"the L2 error against ONNX Runtime is {error:.1e}")
 
 

@@ -8,6 +8,8 @@ MODEL_TYPES = {
 }
 ITEM_BYTES = MODEL_TYPES | {"bfloat16": 2}
 PRECISIONS = ("bfloat16", "float16")  # What a float32 tensor may be stored as, when a build asks for it.
+# The relative L2 error that a model may have, by precision. A bfloat16 has 8 bits, a float16 11, and layers add up.
+TOLERANCES = {None: 1e-4, "bfloat16": 1e-1, "float16": 2e-2}
 
 
 def stored_as(dtype: str) -> str:

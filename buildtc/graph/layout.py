@@ -75,10 +75,10 @@ class Layout:
         """With an offset in place of each index."""
         return nest.map_accesses(lambda access: Access(access.tensor, (self.offset(access),)))
 
-    def copy_of(self, tensor: int, cause: Node) -> int:
-        """A new tensor in the same order, and after the nodes so far one that fills it."""
+    def copy_of(self, tensor: int, cause: Node, order: Sequence[int]) -> int:
+        """A new tensor in that order, and after the nodes so far one that fills it."""
         copy = self._like(tensor)
-        self._copy(cause, tensor, copy, self.order(tensor))
+        self._copy(cause, tensor, copy, order)
         return copy
 
     def part_of(self, tensor: int, sizes: Mapping[int, int]) -> int:
@@ -138,8 +138,7 @@ class Layout:
     def _with_last(self, node: Node, access: Access, dim: int) -> Access:
         """The same element of a copy that has that dimension last."""
         if (key := (access.tensor, dim)) not in self._copies:
-            self._copies[key] = Access(self._like(access.tensor), ())
-            self._copy(node, access.tensor, self._copies[key].tensor, _last(dim, len(access.index)))
+            self._copies[key] = Access(self.copy_of(access.tensor, node, _last(dim, len(access.index))), ())
         return Access(self._copies[key].tensor, access.index)
 
     def _with_adjacent_sources(self, node: Node, order: Sequence[int]) -> Node:

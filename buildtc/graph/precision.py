@@ -48,7 +48,7 @@ def narrow(graph: Graph, layout: Layout, machine: Machine) -> None:
             rounds_on_loading |= narrowing.on_loading
             for tensor in (factor.tensor for factor in nest.reduction.factors if not graph.is_constant(factor.tensor)):
                 if tensor not in copies and not (tensor in exact and narrowing.on_loading):
-                    copies[tensor] = layout.copy_of(tensor, node) if tensor in exact else tensor
+                    copies[tensor] = layout.copy_of(tensor, node, layout.order(tensor)) if tensor in exact else tensor
                     graph.tensors[copies[tensor]] = replace(graph.tensors[tensor], dtype=precision)
             factors = tuple(Access(copies.get(f.tensor, f.tensor), f.index) for f in nest.reduction.factors)
             nests[number] = nest.with_reduction(replace(nest.reduction, factors=factors))

@@ -63,12 +63,8 @@ def _fused_if_quicker(first: Launch, node: Node, gpu: Gpu, plan: Planner) -> Lau
     strips = _strips(nest, scheduled.choice, apart.spec.nests[0].nest)
     costs = tuple(strip_cost(nest, strip, width) for strip in strips)
 
-    def time(machine: Gpu) -> float:
-        step = plan(node, machine)
-        staging = _staging(step)
-        return staging_time(step.spec.nests[0].nest, staging, machine) if staging else float("inf")
-
-    if time(replace(plain, prologue_costs=costs)) >= time(plain) + _time_alone(nest, scheduled.choice, gpu):
+    fused = replace(plain, prologue_costs=costs)
+    if _time(plan(node, fused), fused) >= _time(apart, plain) + _time_alone(nest, scheduled.choice, gpu):
         return None
     second = plan(node, replace(gpu, prologue_costs=costs))
     return _joined(first, second) if _staging(second) else None
@@ -83,6 +79,11 @@ def _strips(nest: Nest, tiling: Tiling, contraction: Nest) -> list[int]:
     if not pointwise or not tiling.unrolled or len(nest.axes) < 2:
         return [1]
     return [n for n in powers(_LONGEST_STRIP) if nest.axes[-2].extent % n == 0 and volume(axes.rows) % n == 0]
+
+
+def _time(step: Launch, gpu: Gpu) -> float:
+    staging = _staging(step)
+    return staging_time(step.spec.nests[0].nest, staging, gpu) if staging else float("inf")
 
 
 def _time_alone(nest: Nest, tiling: Tiling, gpu: Gpu) -> float:

@@ -76,8 +76,10 @@ def pack(recipe: Recipe, weight: Callable[[int], memoryview]) -> memoryview:
             content = tensor.content if isinstance(tensor.content, bytes) else weight(tensor.content)
             array = np.frombuffer(content, tensor.dtype, prod(tensor.shape)).reshape(tensor.shape)
             arrays[number] = array.astype(stored_as(tensor.dtype), copy=False)
+        dtypes = {packing.dtype for _, packing in entries[number]}
+        rounded = {dtype: _in_precision(arrays[number], dtype) for dtype in dtypes.intersection(PRECISIONS)}
         for offset, packing in entries[number]:
-            source = _in_precision(arrays[number], packing.dtype) if packing.dtype in PRECISIONS else arrays[number]
+            source = rounded.get(packing.dtype, arrays[number])
             _write(packing, source, np.ndarray(packing.shape, source.dtype, packed.data, offset))
         readers.subtract(_sources(tensor))
         for done in (number, *_sources(tensor)):

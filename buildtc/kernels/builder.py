@@ -153,9 +153,9 @@ class Builder:
         self.body.append(Load(target, operand, offset, active, fill))
         return target
 
-    def load_pairs(self, operand: int, offset: Expr, lanes: int = 1, active: int = 1) -> Var:
-        """Of 16-bit floats, as they are."""
-        target = self.variable(lanes, "uint32")
+    def load_bits(self, operand: int, offset: Expr, dtype: str, lanes: int = 1, active: int = 1) -> Var:
+        """Of 16-bit floats, as they are: one in a uint16, or two in a uint32."""
+        target = self.variable(lanes, dtype)
         self.body.append(Load(target, operand, offset, active, 0))
         return target
 

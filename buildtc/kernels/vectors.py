@@ -29,9 +29,9 @@ def load_pairs(ir: Builder, operand: int, first: Expr, second: Expr, lanes: int,
     """In each lane, the bits of two bfloat16s."""
     stride = first.stride(LANE)
     if second - first == 1 and stride == 0:
-        return ir.shuffle(ir.load_pairs(operand, first), [0] * lanes)
+        return ir.shuffle(ir.load_bits(operand, first, "uint32"), [0] * lanes)
     if second - first == 1 and stride == 2:
-        return ir.load_pairs(operand, first.substitute({LANE: ZERO}), lanes, active)
+        return ir.load_bits(operand, first.substitute({LANE: ZERO}), "uint32", lanes, active)
     low, high = (
         ir.compute("bitcast", load(ir, operand, o, lanes, active, 0.0), dtype="uint32") for o in (first, second)
     )

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from buildtc import stages
+from buildtc.artifacts.dtypes import TOLERANCES
 from buildtc.artifacts.manifest import MANIFEST
 from buildtc.engine.actions import Action
 from buildtc.engine.engine import CACHED, Engine
@@ -19,9 +20,6 @@ from buildtc.workspace.root import Workspace
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-# By precision. A bfloat16 has 8 bits, a float16 11, and the errors of a deep model's layers add up.
-_TOLERANCES = {None: 1e-4, "bfloat16": 1e-1, "float16": 2e-2}
 
 
 async def build_model_test(workspace: Workspace, engine: Engine, rule: Rule, dependencies: Dependencies) -> Product:
@@ -62,7 +60,7 @@ def _action(test: Test, target: str, machine: object) -> Action:
     data = {f"data/{file.path}": file for file in test.data}
     inputs |= {name: file.blob for name, file in data.items()}
     tolerance = rule.attributes["tolerance"]
-    tolerance = _TOLERANCES[artifact.targets[target].precision] if tolerance is None else tolerance
+    tolerance = TOLERANCES[artifact.targets[target].precision] if tolerance is None else tolerance
     params = {"target": target, "tolerance": tolerance, "machine": machine}
     names = dict.fromkeys(inputs, str(rule.labels("model")[0])) | {name: file.path for name, file in data.items()}
     about = {"owner": str(rule.label), "target": target, "names": names}

@@ -66,13 +66,13 @@ class _CpuPrinter(Printer):
                 super().particular(statement)
 
     def _load(self, load: ir.Load) -> str:
-        target, dtype, address = load.target, self.kernel.dtypes[load.operand], self.address(load.operand, load.offset)
-        stored, mask = stored_var(target, dtype), _mask(target, load.active)
+        target, address = load.target, self.address(load.operand, load.offset)
+        dtype = self.moved_as(load.operand, target)
+        stored = stored_var(target, dtype)
         vector, narrow = vector_type(stored), stored.dtype != target.dtype
-        dtype = dtype if narrow else target.dtype
         if load.active == target.lanes:
             return self.widened(self.emit(f"load {vector}, {address}, align 1"), target.lanes, dtype)
-        others = f"{vector} {splat(stored, 0 if narrow else load.fill)}"
+        mask, others = _mask(target, load.active), f"{vector} {splat(stored, 0 if narrow else load.fill)}"
         value = self.widened(
             self.call(vector, f"masked.load.{suffix(stored)}.p0", address, mask, others), target.lanes, dtype
         )

@@ -104,6 +104,10 @@ class Printer:
     def first(self, var: Var) -> str:
         return self.emit(f"extractelement {self.typed(var)}, i32 0")
 
+    def moved_as(self, operand: int, var: Var) -> str:
+        """The operand's type, unless the variable holds its bits as they are."""
+        return self.kernel.dtype(operand) if var.dtype == "float32" else var.dtype
+
     def widened(self, bits: str, lanes: int, dtype: str) -> str:
         """What was loaded from an operand of that type, as a variable holds it."""
         shorts, words, floats = (f"<{lanes} x {element}>" for element in ("i16", "i32", "float"))

@@ -103,12 +103,8 @@ class _PtxPrinter(Printer):
             value = self.emit(f"insertelement {vector_type(target)} {value}, {element} {register}, i32 {lane}")
         return value
 
-    def _moved_as(self, operand: int, var: ir.Var) -> str:
-        """The operand's type, unless the variable holds its bits as they are."""
-        return self.kernel.dtype(operand) if var.dtype == "float32" else var.dtype
-
     def _load(self, load: ir.Load) -> str:
-        target, dtype = load.target, self._moved_as(load.operand, load.target)
+        target, dtype = load.target, self.moved_as(load.operand, load.target)
 
         def adjacent(offset: Expr, lanes: int) -> str:
             stored, address = stored_var(ir.Var(-1, lanes, target.dtype), dtype), self.address(load.operand, offset)
@@ -124,7 +120,7 @@ class _PtxPrinter(Printer):
         return value
 
     def _store(self, store: ir.Store) -> None:
-        operand, offset, dtype = store.operand, store.offset, self._moved_as(store.operand, store.value)
+        operand, offset, dtype = store.operand, store.offset, self.moved_as(store.operand, store.value)
         stored = self.narrowed(store.value, dtype)
         if store.active == store.value.lanes:
             address = self.address(operand, offset)

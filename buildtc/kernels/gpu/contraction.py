@@ -17,7 +17,7 @@ from buildtc.kernels import vectors
 from buildtc.kernels.builder import Builder
 from buildtc.kernels.gpu.prologue import emit_prologue
 from buildtc.kernels.gpu.reduction import place_of
-from buildtc.kernels.ir import GROUP, SHARED, SHARED_AS, THREAD, Load, Var
+from buildtc.kernels.ir import GROUP, SHARED, SHARED_AS, THREAD, Var
 from buildtc.kernels.loops import left_overs
 from buildtc.kernels.nest import Access, Axis, Guard, Nest, volume
 from buildtc.kernels.spec import ELEMENT_BYTES, Staging
@@ -204,8 +204,9 @@ class Contraction:
             if value.dtype == "float32":
                 loaded = vectors.load(ir, piece.tensor, piece.source, width, width, 0.0)
             else:
-                loaded = ir.variable(width, value.dtype)
-                ir.body.append(Load(loaded, piece.tensor, piece.source.substitute({vectors.LANE: ZERO}), width, 0))
+                loaded = ir.load_bits(
+                    piece.tensor, piece.source.substitute({vectors.LANE: ZERO}), "uint16", width, width
+                )
             ir.update(value, "copy", loaded)
         return value
 
